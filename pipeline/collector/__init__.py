@@ -1,0 +1,1 @@
+"""The collector: issues tickets and puts their answers back in order. No torch here."""

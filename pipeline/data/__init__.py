@@ -1,0 +1,1 @@
+"""What experience is: the spec of a run, columns, chunks and estimators."""

@@ -1,0 +1,34 @@
+"""Checks of the numbers that users pass as arguments."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+
+def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    """`value` as an int, if it is a whole number within the bounds."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    number(name, value, least, most)
+    return int(value)
+
+
+def number(name: str, value: Any, least: float, most: float = math.inf) -> float:
+    """`value` as a float, if it is finite and within the bounds."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not (math.isfinite(value) and least <= value <= most):  # type: ignore[operator]
+        bounds = f"at least {least}" if most == math.inf else f"between {least} and {most}"
+        raise ValueError(f"{name} must be {bounds}, not {value}.")
+    return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    if number(name, value, 0) == 0:
+        raise ValueError(f"{name} must be above 0.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, *choices: str) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")

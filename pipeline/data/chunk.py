@@ -1,0 +1,161 @@
+"""Time-major experience, as users read it."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.data.arrays import part_from_arrays
+from pipeline.data.checks import whole
+from pipeline.data.part import VALID, Part
+from pipeline.data.tensors import aligned, aligned_copy
+from pipeline.data.tree import Path, rename, unflatten
+
+Batch = dict[str, Any]
+Device = str | torch.device
+
+
+class Chunk:
+    """`[T, E, ...]` columns from one worker or, as a rollout, from all of them side by side.
+
+    Every read returns fresh tensors, so keeping or editing one changes nothing else.
+
+    Attributes:
+        index: 0, 1, ... as delivered.
+        worker: The worker that made it. None for a rollout.
+        policy_version: The version that acted. In a rollout, the oldest one.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        index: int = 0,
+        worker: int | None = 0,
+        policy_version: int = 0,
+        seed: int = 0,
+    ) -> None:
+        self.parts = parts
+        self.index = index
+        self.worker = worker
+        self.policy_version = policy_version
+        self._seed = seed
+        self._shuffled: dict[tuple[Path, str], torch.Tensor] = {}
+
+    @classmethod
+    def from_arrays(
+        cls,
+        *,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        after: "Chunk | None" = None,
+        **extras: Any,
+    ) -> "Chunk":
+        """Copies your own `[T, E, ...]` arrays or tensors, or dicts and tuples of them.
+
+        `after` is the chunk that this one continues. Two rows are steps of one episode only if the
+        first has no flag set and its `next_obs` is the second's `obs`.
+        """
+        given = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
+        given |= {"terminated": terminated, "truncated": truncated, **extras}
+        if after is None:
+            return cls([part_from_arrays(given, None)])
+        return cls([part_from_arrays(given, after.parts[0])], index=after.index + 1)
+
+    @property
+    def steps(self) -> int:
+        """The number of real transitions."""
+        return sum(part.steps for part in self.parts)
+
+    def tensors(self, device: Device = "cpu", columns: Sequence[str] | None = None) -> Batch:
+        """A dict of `[T, E, ...]` tensors. Rows where `valid` is false are not transitions."""
+        paths = self._paths(columns)
+        return _batch({path: torch.from_numpy(self._read(path)).to(device) for path in paths})
+
+    def transitions(self, device: Device = "cpu", columns: Sequence[str] | None = None) -> Batch:
+        """The valid rows, time-major, as a dict of `[steps, ...]` tensors."""
+        return _batch({path: self._read_flat(path).to(device) for path in self._paths(columns)})
+
+    def minibatches(
+        self, size: int, device: Device = "cpu", columns: Sequence[str] | None = None
+    ) -> Iterator[Batch]:
+        """Every transition once, in batches of `size` and one of what is left.
+
+        Each call shuffles anew, from the run's seed and not from the global random state.
+        """
+        whole("size", size, 1)
+        flat = {}
+        for path in self._paths(columns):
+            if (path, str(device)) not in self._shuffled:
+                self._shuffled[path, str(device)] = self._read_flat(path).to(device)
+            flat[path] = self._shuffled[path, str(device)]
+        order = torch.from_numpy(self._rng.permutation(self.steps)).to(device)
+        return (
+            _batch({path: _select(column, rows) for path, column in flat.items()})
+            for rows in (order.split(size) if self.steps else ())
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Chunk(index={self.index}, worker={self.worker}, "
+            f"policy_version={self.policy_version}, steps={self.steps})"
+        )
+
+    @cached_property
+    def _rng(self) -> np.random.Generator:
+        return np.random.default_rng([self._seed, self.index])
+
+    def _paths(self, columns: Sequence[str] | None) -> list[Path]:
+        part = self.parts[0]
+        paths = [*part.frames, *(rename(path, "next_obs") for path in part.frames), *part.columns]
+        if columns is None:
+            return paths
+        if isinstance(columns, str):
+            raise TypeError(f"columns takes a list of names, such as [{columns!r}].")
+        known = dict.fromkeys(path[0] for path in paths)
+        for name in columns:
+            if name not in known:
+                raise KeyError(f"The chunk has no column {name!r}. It has {list(known)}.")
+        return [path for path in paths if path[0] in columns]
+
+    def _read(self, path: Path) -> np.ndarray:
+        first, source = self.parts[0], rename(path, "obs")
+        observed = path[0] in ("obs", "next_obs")
+        dtype, shape = first.obs_leaf(source) if observed else first.schema[path]
+        width = sum(part.cut.shape[1] for part in self.parts)
+        column, start = aligned((len(first.cut), width, *shape), dtype), 0
+        for part in self.parts:
+            out = column[:, start : start + part.cut.shape[1]]
+            start += part.cut.shape[1]
+            if path[0] == "obs":
+                part.read_obs(source, out)
+            elif path[0] == "next_obs":
+                part.read_next_obs(source, out)
+            else:
+                out[...] = part.columns[path]
+        return column
+
+    def _read_flat(self, path: Path) -> torch.Tensor:
+        column = self._read(path)
+        if self.steps == column.shape[0] * column.shape[1]:
+            return torch.from_numpy(column.reshape(self.steps, *column.shape[2:]))
+        return torch.from_numpy(aligned_copy(column[self._read(VALID)]))
+
+
+def _batch(leaves: dict[Path, torch.Tensor]) -> Batch:
+    batch: Batch = unflatten(leaves)
+    return batch
+
+
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+def _select(column: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    if column.dtype in _SIGNED:  # torch cannot index these
+        return column.view(_SIGNED[column.dtype]).index_select(0, rows).view(column.dtype)
+    return column.index_select(0, rows)

@@ -1,0 +1,16 @@
+"""The one way in which functions are compiled."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def kernel(function: F) -> F:
+    """Compiles on first call, and keeps the result on disk if any cache folder is writable."""
+    try:
+        return cast(F, numba.njit(function, cache=True, error_model="numpy"))
+    except RuntimeError:
+        return cast(F, numba.njit(function, error_model="numpy"))

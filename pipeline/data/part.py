@@ -1,0 +1,122 @@
+"""One worker's experience as NumPy columns, with every observation held once."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from pipeline.data.schema import Columns, Leaf, Schema
+from pipeline.data.tree import Path, rename
+
+REWARD, TERMINATED, TRUNCATED = ("reward",), ("terminated",), ("truncated",)
+VALID, CUT = ("valid",), ("cut",)
+
+
+@dataclass(eq=False)
+class Part:
+    """T steps of E environments. A chunk has one part, and a rollout one for each worker.
+
+    A row's `next_obs` is the next row's `obs`, unless the row is `cut`: then it is in `finals`, and
+    nothing that follows belongs with it. Parts are never written to, and never handed to users.
+    """
+
+    #: [T, E, ...]: action, reward, terminated, truncated, valid and the extras.
+    columns: Columns
+    #: [history + T + 1, E, ...]: the observations, after the frames that the first stack needs.
+    frames: Columns
+    #: [T, E] bool.
+    cut: np.ndarray
+    #: [cut.sum(), ...]: the `next_obs` of the cut rows, in their order.
+    finals: Columns
+    frame_stack: int | None = None
+    worker: int = 0
+    #: Rows link to those of an earlier part only if `follows` is that part's `key`.
+    key: Hashable = None
+    follows: Hashable = None
+    #: [E] bool: the environments that start afresh even so.
+    restarted: np.ndarray | None = None
+
+    @classmethod
+    def from_wire(
+        cls, arrays: Columns, frame_stack: int | None, worker: int, incarnation: int, sequence: int
+    ) -> "Part":
+        frames = {path: array for path, array in arrays.items() if path[0] == "obs"}
+        finals = {path: arrays[rename(path, "final_obs")] for path in frames}
+        columns = {
+            path: array
+            for path, array in arrays.items()
+            if path[0] not in ("obs", "final_obs", "cut")
+        }
+        follows = (incarnation, sequence - 1) if sequence else None
+        key = (incarnation, sequence)
+        return cls(columns, frames, arrays[CUT], finals, frame_stack, worker, key, follows)
+
+    def to_wire(self) -> Columns:
+        finals = {rename(path, "final_obs"): array for path, array in self.finals.items()}
+        return {**self.frames, **self.columns, CUT: self.cut, **finals}
+
+    @cached_property
+    def steps(self) -> int:
+        return int(np.count_nonzero(self.columns[VALID]))
+
+    @cached_property
+    def schema(self) -> Schema:
+        """One row of each column, with `obs` as a single frame."""
+        arrays = self.frames | self.columns
+        return {path: Leaf(array.dtype, array.shape[2:]) for path, array in arrays.items()}
+
+    @cached_property
+    def stacks(self) -> np.ndarray:
+        """[T + 1, E, depth]: the frames of each row's `obs`, as positions in the flat `frames`.
+
+        An episode's first frame is repeated to fill its first stacks, as in Gymnasium.
+        """
+        (steps, width), depth = self.cut.shape, self.frame_stack or 1
+        if depth == 1:
+            return _unstacked(steps, width)
+        t = np.arange(steps + 1)[:, None]
+        first = np.zeros((steps + 1, width), np.int64)
+        first[1:] = np.where(self.cut | ~self.columns[VALID], t[1:] + depth - 1, 0)
+        np.maximum.accumulate(first, out=first)
+        times = np.maximum(t[..., None] + np.arange(depth), first[..., None])
+        return np.asarray(times * width + np.arange(width)[:, None])
+
+    def obs_leaf(self, path: Path) -> Leaf:
+        """One row of an `obs` column, as the policy and the learner see it."""
+        dtype, shape = self.schema[path]
+        return Leaf(dtype, (self.frame_stack, *shape) if self.frame_stack else shape)
+
+    def read_obs(self, path: Path, out: np.ndarray) -> None:
+        """Writes a column of `obs` into `out`, which is [T, E, ...]."""
+        if self.frame_stack:
+            np.take(self._flat(path), self.stacks[:-1], axis=0, out=out, mode="clip")
+        else:
+            out[...] = self.frames[path][:-1]
+
+    def read_next_obs(self, path: Path, out: np.ndarray) -> None:
+        """Writes a column of `next_obs` into `out`, which is [T, E, ...]."""
+        if self.frame_stack:
+            out[...] = self.next_obs_of(path, np.arange(self.cut.size)).reshape(out.shape)
+        else:
+            out[...] = self.frames[path][1:]
+            out[self.cut] = self.finals[path]
+
+    def next_obs_of(self, path: Path, rows: np.ndarray) -> np.ndarray:
+        """The `next_obs` of these rows, counted time-major."""
+        stacks = self.stacks.reshape(-1, self.stacks.shape[2])
+        positions = np.hstack([stacks[rows, 1:], stacks[rows + self.cut.shape[1], -1:]])
+        stacked = self._flat(path)[positions]
+        cut = self.cut.ravel()
+        ends = cut[rows]
+        stacked[ends, -1] = self.finals[path][np.searchsorted(cut.nonzero()[0], rows[ends])]
+        return np.asarray(stacked if self.frame_stack else stacked[:, 0])
+
+    def _flat(self, path: Path) -> np.ndarray:
+        frames = self.frames[path]
+        return frames.reshape(frames.shape[0] * frames.shape[1], *frames.shape[2:])
+
+
+@lru_cache(maxsize=8)
+def _unstacked(steps: int, width: int) -> np.ndarray:
+    return np.arange((steps + 1) * width).reshape(steps + 1, width, 1)

@@ -1,0 +1,67 @@
+"""Nested dicts and tuples as flat columns, each named by its path.
+
+`{"obs": {"camera": a, "joints": (b, c)}}` has the columns `("obs", "camera")`,
+`("obs", "joints", 0)` and `("obs", "joints", 1)`. A string is a dict's key and an integer a tuple's
+position, so the paths alone describe the tree, on the wire and in files, without pickle.
+"""
+
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+Path = tuple[str | int, ...]
+
+
+def flatten(tree: Any, path: Path = ()) -> dict[Path, Any]:
+    """The leaves of `tree`, by path. A list is a leaf, as it is to NumPy."""
+    if isinstance(tree, tuple):
+        children: Any = enumerate(tree)
+    elif isinstance(tree, dict):
+        children = tree.items()
+        for key in tree:
+            if not isinstance(key, str):
+                raise TypeError(f"{show(path)} has the key {key!r}, but keys must be strings.")
+    else:
+        return {path: tree}
+    leaves = {}
+    for key, child in children:
+        if isinstance(child, (tuple, dict)):
+            leaves.update(flatten(child, (*path, key)))
+        else:
+            leaves[(*path, key)] = child
+    return leaves
+
+
+def unflatten(leaves: Mapping[Path, Any], depth: int = 0) -> Any:
+    """The tree with these leaves, leaving out the first `depth` keys of every path."""
+    children: dict[Any, Any] = {}
+    branches: dict[Any, dict[Path, Any]] = {}
+    for path, leaf in leaves.items():
+        if len(path) == depth:
+            return leaf
+        children[path[depth]] = leaf
+        if len(path) > depth + 1:
+            branches.setdefault(path[depth], {})[path] = leaf
+    for key, branch in branches.items():
+        children[key] = unflatten(branch, depth + 1)
+    return tuple(children[i] for i in range(len(children))) if 0 in children else children
+
+
+def is_tree(paths: Collection[Path]) -> bool:
+    """Whether these paths, which came from outside, are the leaves of a dict."""
+    try:
+        tree = unflatten(dict.fromkeys(paths))
+        return isinstance(tree, dict) and flatten(tree).keys() == set(paths)
+    except (KeyError, TypeError):
+        return False
+
+
+def rename(path: Path, root: str) -> Path:
+    """The same leaf in another tree: `("obs", "camera")` in "next_obs"."""
+    return (root, *path[1:])
+
+
+def show(path: Path) -> str:
+    """A path as users would type it: `obs["joints"][0]`."""
+    keys = "".join(f"[{json.dumps(key, ensure_ascii=False)}]" for key in path[1:])
+    return f"{path[0]}{keys}" if path else "the value"

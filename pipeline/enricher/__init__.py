@@ -1,0 +1,1 @@
+"""The enricher: adds columns to chunks on their way to the learner."""

@@ -1,0 +1,57 @@
+"""The enricher process."""
+
+from functools import partial
+from time import perf_counter
+
+from pipeline.policy.enriching import enrich
+from pipeline.policy.pulse import Pulse
+from pipeline.policy.usercode import UserCode, hosting
+from pipeline.wire import segments
+from pipeline.wire.codec import Body
+from pipeline.wire.component import Component
+from pipeline.wire.layout import join, pack
+from pipeline.wire.messages import Answer, Enrich, Enriched, Message, Weights
+from pipeline.wire.parts import read_part
+
+
+class Enricher(Component):
+    """Runs the spec's `enrich` on any worker's chunks, each with the weights that made it."""
+
+    def run(self, *, pulse: Pulse | None = None) -> None:
+        """Serves one learner after another, until a stream reaches its `total_steps`.
+
+        It takes over the process: its random state and torch's threads. Raises `Refused` if the
+        collector turns it away. A supervisor passes the `pulse` that it watches.
+        """
+        with hosting(self.spec, "enricher", pulse) as new_code:
+            self._serve("enricher", None, lambda first: _Run(new_code(first)))
+
+
+class _Run:
+    def __init__(self, code: UserCode) -> None:
+        self._code = code
+        self._segments = segments.Reader(code.spec.prefetch)
+
+    def handle(self, message: Message, body: Body) -> tuple[Message, Body] | None:
+        if isinstance(message, Weights):
+            self._code.receive(message.version, join(body), message.settings)
+        elif isinstance(message, Enrich):
+            ticket, work = message.ticket, partial(self._enrich, message, body)
+            reply, restarts, error = self._code.attempt(ticket.worker, work, self._code.forget_policy)
+            answer, added = reply or (ticket.answer(error=error), ())
+            answer.restarts = restarts
+            return Enriched(message.serial, answer), added
+        return None
+
+    def close(self) -> None:
+        self._segments.close()
+
+    def _enrich(self, job: Enrich, body: Body) -> tuple[Answer, Body]:
+        started, code, ticket = perf_counter(), self._code, job.ticket
+        part = read_part(job.answer, body, code.spec, self._segments, keep=False)
+        if part is None:
+            return ticket.answer(void=True), ()
+        loaded = code.policy()
+        with code.pulse:
+            layout, added = pack(enrich(code.spec, loaded, part, ticket.seed, ticket.age))
+        return ticket.answer(layout=layout, seconds={"enricher": perf_counter() - started}), added

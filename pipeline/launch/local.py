@@ -1,0 +1,81 @@
+"""Running a supervisor as a child of this process."""
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing import Pipe
+
+from pipeline.launch.supervisor import GRACE, Event, Orders
+
+# A fresh interpreter, and not multiprocessing's spawn, which would run the user's script again.
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[3:]; from pipeline.launch.supervisor import main; "
+    "main(int(sys.argv[1]), int(sys.argv[2]))"
+)
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+class LocalProcesses:
+    """Carries out `orders`, and reports each `Event` from a thread of its own."""
+
+    def __init__(self, orders: Orders, report: Callable[[Event], None]) -> None:
+        self._orders, self._report = orders, report
+        self._restarts = dict(orders.posts)
+        self._lock = threading.Lock()
+        self._closed = False
+        self._spawn()
+        self._thread = threading.Thread(target=self._listen, name="pipeline-launcher", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._process.terminate()
+        try:
+            self._process.wait(GRACE + 1)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _spawn(self) -> None:
+        self._pipe, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | _ONE_THREAD,
+                start_new_session=True,  # Ctrl-C is for the learner to handle
+            )
+
+    def _listen(self) -> None:
+        while True:
+            with self._pipe, suppress(EOFError, OSError):
+                self._pipe.send(replace(self._orders, posts=dict(self._restarts)))
+                while True:
+                    self._relay(self._pipe.recv())
+            status = self._process.wait()
+            with self._lock:
+                if self._closed or not self._replace_supervisor(status):
+                    return
+
+    def _relay(self, event: Event) -> None:
+        self._restarts[event.post] += event.kind == "restarted"
+        if event.kind == "failed":
+            del self._restarts[event.post]
+        self._report(event)
+
+    def _replace_supervisor(self, status: int) -> bool:
+        """Its children went with it, which counts as a restart of each."""
+        for post, used in list(self._restarts.items()):
+            reason = f"{post} was lost with its supervisor, which exited with status {status}"
+            spent = used >= self._orders.parcel.max_restarts
+            self._relay(Event("failed" if spent else "restarted", post, reason=reason))
+        if self._restarts:
+            self._spawn()
+        return bool(self._restarts)

@@ -1,0 +1,75 @@
+"""Handing a spec's code to processes that we start. It goes over a private pipe, never the wire."""
+
+import io
+import logging
+import sys
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cloudpickle
+
+from pipeline.data.spec import Spec
+
+log = logging.getLogger("pipeline")
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A spec that stays sealed until its own process opens it, with what a supervisor must know."""
+
+    sealed: bytes
+    #: Gymnasium's registry, an entry at a time, so that ids registered at run time exist there too.
+    registry: dict[str, bytes]
+    path: list[str]
+    terms: dict[str, Any]
+    max_restarts: int
+    step_timeout: float | None
+
+    @classmethod
+    def seal(cls, spec: Spec) -> "Parcel":
+        import torch
+
+        file = io.BytesIO()
+        try:
+            torch.save(spec, file, pickle_module=cloudpickle)
+        except Exception as error:
+            raise TypeError(
+                f"env, policy and enrich are copied to other processes, but this failed: {error}. "
+                "Create such things inside the env callable or the policy's first call."
+            ) from error
+        registry = _seal_registry(spec.env)
+        return cls(file.getvalue(), registry, sys.path, spec.terms(), spec.max_restarts, spec.step_timeout)
+
+    def open(self) -> Spec:
+        import gymnasium as gym
+        import torch
+
+        sys.path += [entry for entry in self.path if entry not in sys.path]
+        for name, entry in self.registry.items():
+            try:
+                gym.registry[name] = cloudpickle.loads(entry)
+            except Exception:  # it matters only if it is used, and then gym.make says so
+                log.debug("The environment %s could not be registered here.", name, exc_info=True)
+        # Importing an environment's package registers its ids again.
+        warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
+        # On the CPU, so that only workers whose policy_device is a GPU ever touch one.
+        spec: Spec = torch.load(io.BytesIO(self.sealed), map_location="cpu", weights_only=False)
+        return spec
+
+
+def _seal_registry(needed: object) -> dict[str, bytes]:
+    import gymnasium as gym
+    from gymnasium.envs.registration import load_env_creator
+
+    sealed = {}
+    for name, entry in gym.registry.items():
+        try:
+            for field in ("entry_point", "vector_entry_point"):
+                if str(getattr(entry, field)).startswith("__main__:"):
+                    entry = replace(entry, **{field: load_env_creator(getattr(entry, field))})  # type: ignore[arg-type]
+            sealed[name] = cloudpickle.dumps(entry)
+        except Exception as error:
+            if name == needed:
+                raise TypeError(f"The registration of {name} cannot be copied: {error}") from error
+    return sealed

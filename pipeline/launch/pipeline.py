@@ -1,0 +1,138 @@
+"""A stream that owns its processes."""
+
+import importlib
+import logging
+import os
+import shutil
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+
+from pipeline.data.checks import one_of
+from pipeline.data.spec import Spec
+from pipeline.launch.local import LocalProcesses
+from pipeline.launch.parcel import Parcel
+from pipeline.launch.supervisor import Event, Orders, Post
+from pipeline.stream.crew import Crew
+from pipeline.stream.stream import Stream
+
+log = logging.getLogger("pipeline")
+
+
+class Pipeline(Stream):
+    """Starts a collector, workers and enrichers, and streams their experience.
+
+    Args:
+        env: A `Spec`, or its first argument. `policy` and the `options` are `Spec`'s too.
+        launcher: "local" runs everything here. "ray" puts workers and enrichers on a Ray cluster.
+        endpoint: Where the collector listens. By default, a private socket file or, for Ray,
+            a free tcp port.
+        insecure: Turns off authentication and encryption on tcp.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        policy: Any = None,
+        *,
+        launcher: Literal["local", "ray"] = "local",
+        endpoint: str | None = None,
+        insecure: bool = False,
+        **options: Any,
+    ) -> None:
+        one_of("launcher", launcher, "local", "ray")
+        if policy is not None:
+            options["policy"] = policy
+        spec = replace(env, **options) if isinstance(env, Spec) else Spec(env, **options)
+        _check_env_id(spec.env)
+        _check_device(spec.policy_device)
+        parcel = Parcel.seal(spec)
+        posts = [Post("worker", i) for i in range(spec.workers)]
+        posts += [Post("enricher", i) for i in range(parcel.terms["enrichers"])]
+
+        crew, directory = _LaunchedCrew(spec), None
+        with ExitStack() as on_failure:
+            on_failure.callback(crew.close)
+            if launcher == "ray":
+                from pipeline.launch import ray
+
+                endpoint = endpoint or ray.free_endpoint()
+            elif endpoint is None:
+                directory = _private_directory()
+                crew.closing.callback(shutil.rmtree, directory, ignore_errors=True)
+                endpoint = f"ipc://{directory}/collector"
+            super().__init__(spec, endpoint, crew, insecure)
+            on_failure.callback(self.close)
+
+            here = [Post("collector"), *(posts if launcher == "local" else ())]
+            orders = Orders(parcel, endpoint, insecure, dict.fromkeys(here, 0), directory)
+            crew.closing.callback(LocalProcesses(orders, crew.on_event).close)
+            if launcher == "ray":
+                orders = replace(orders, posts=dict.fromkeys(posts, 0))
+                crew.closing.callback(ray.RayProcesses(orders, spec, crew.on_event).close)
+            on_failure.pop_all()
+
+
+class _LaunchedCrew(Crew):
+    """Hears of faults from the supervisors, on their threads, and waits for every worker."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self.closing = ExitStack()
+
+    def on_event(self, event: Event) -> None:
+        slot = event.post.number if event.post.role == "worker" else None
+        if event.kind == "failed":
+            self.failures[slot] = event.reason
+            return
+        if slot is not None:
+            self.pids[slot] = event.pid
+        if event.kind == "restarted":
+            self.restarts += 1
+            log.warning("Restarting, because %s", event.reason)
+
+    def excused(self) -> list[int]:
+        return []
+
+    def close(self) -> None:
+        self.closing.close()
+
+    def _on_presence(self, slot: int, pid: int) -> None:
+        if self.pids[slot] is None:
+            self.pids[slot] = pid
+
+    def _on_departure(self, who: str) -> None:
+        log.debug("%s has left the run.", who)
+
+
+def _private_directory() -> str:
+    """Mode 0700, and short enough for a socket's path."""
+    base = tempfile.gettempdir()
+    return tempfile.mkdtemp(prefix="pipeline-", dir=base if len(os.fsencode(base)) < 70 else "/tmp")
+
+
+def _check_env_id(env: object) -> None:
+    import gymnasium as gym
+    from gymnasium.envs.registration import find_highest_version, parse_env_id
+
+    if not isinstance(env, str):
+        return
+    module, _, name = env.rpartition(":")
+    try:
+        if module:
+            importlib.import_module(module)
+        namespace, bare, version = parse_env_id(name)
+        if version is not None or find_highest_version(namespace, bare) is None:
+            gym.spec(name)
+    except (gym.error.Error, ImportError) as error:
+        raise ValueError(f"Unknown environment {env!r}. {error}") from None
+
+
+def _check_device(device: str) -> None:
+    try:
+        torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"policy_device cannot be {device!r}. {error}") from None

@@ -1,0 +1,209 @@
+"""The process that starts, watches, restarts and stops a run's processes on one machine.
+
+It imports torch once and then forks, so any number of workers start in the time of one import, and
+a restart takes milliseconds. It never runs user code or touches a GPU, which keeps forking safe.
+When its parent exits, however that happens, it stops everything and removes the run's directory.
+"""
+
+import gc
+import importlib
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing import Pipe, get_context
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Literal, NamedTuple, NoReturn
+
+import psutil
+
+from pipeline.data.errors import Refused
+from pipeline.launch.parcel import Parcel
+from pipeline.policy.pulse import RESTARTS, Pulse
+from pipeline.wire.sockets import ipc_path, remove_dead_socket
+
+GRACE = 3.0  # seconds between asking processes to stop and killing them
+_TICK = 0.1
+_REFUSED = 78
+
+
+class Post(NamedTuple):
+    role: Literal["collector", "worker", "enricher"]
+    number: int = 0
+
+    def __str__(self) -> str:
+        return "the collector" if self.role == "collector" else f"{self.role} {self.number}"
+
+
+@dataclass(frozen=True)
+class Orders:
+    parcel: Parcel
+    endpoint: str
+    insecure: bool
+    #: What to run, and how many restarts each has already had.
+    posts: dict[Post, int]
+    directory: str | None = None
+
+
+class Event(NamedTuple):
+    kind: Literal["started", "restarted", "failed"]
+    post: Post
+    pid: int | None = None
+    reason: str = ""
+
+
+@dataclass
+class _Child:
+    post: Post
+    pulse: Pulse
+    process: BaseProcess
+    last_words: Connection
+    running_at: float = field(default_factory=time.monotonic)
+
+
+class Supervisor:
+    def __init__(self, orders: Orders, parent: Connection, parent_pid: int) -> None:
+        self._orders, self._parent, self._parent_pid = orders, parent, parent_pid
+        self._children: dict[Post, _Child] = {}
+        self._lifeline = os.pipe()  # children see its end when we are gone
+
+    def run(self) -> None:
+        try:
+            for post, restarts in self._orders.posts.items():
+                if post.role != "collector":
+                    importlib.import_module(f"pipeline.{post.role}.{post.role}")
+                    gc.freeze()  # or collections would copy the shared pages, in every child
+                pulse = Pulse()
+                pulse.cells[RESTARTS] = restarts
+                self._parent.send(Event("started", post, self._start(post, pulse)))
+            # A fork of the parent can hold its end of the pipe open, so check its pid as well.
+            while os.getppid() == self._parent_pid and not self._parent.poll():
+                wait([self._parent, *(c.process.sentinel for c in self._children.values())], _TICK)
+                for child in list(self._children.values()):
+                    if reason := self._diagnose(child):
+                        self._replace(child, reason)
+        except ConnectionError:
+            pass  # the parent has gone
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            self._stop()
+
+    def _start(self, post: Post, pulse: Pulse) -> int | None:
+        last_words, mouth = Pipe(duplex=False)
+        process = get_context("fork").Process(target=self._serve, args=(post, pulse, mouth), name=str(post))
+        process.start()
+        mouth.close()
+        self._children[post] = _Child(post, pulse, process, last_words)
+        return process.pid
+
+    def _diagnose(self, child: _Child) -> str | None:
+        code, timeout = child.process.exitcode, self._orders.parcel.step_timeout
+        if code is not None:
+            with suppress(EOFError):
+                if child.last_words.poll():
+                    return f"failed: {child.last_words.recv()}"
+            if code < 0:
+                return f"was killed by {_signal_name(-code)}"
+            return f"exited with status {code}"
+        if psutil.Process(child.process.pid).status() != psutil.STATUS_STOPPED:
+            child.running_at = time.monotonic()
+        elif timeout is not None and time.monotonic() - child.running_at > timeout:
+            return f"was stopped for over step_timeout ({timeout:g} s)"
+        return child.pulse.overdue(timeout, child.post.role)
+
+    def _replace(self, child: _Child, reason: str) -> None:
+        refused = child.process.exitcode == _REFUSED
+        reason = f"{child.post} (pid {child.process.pid}) {reason}"
+        self._bury(child)
+        pulse = Pulse()
+        pulse.cells[RESTARTS] = child.pulse.cells[RESTARTS] + 1
+        limit = self._orders.parcel.max_restarts
+        if refused:
+            self._parent.send(Event("failed", child.post, reason=reason))
+        elif pulse.cells[RESTARTS] > limit:
+            self._parent.send(Event("failed", child.post, reason=f"{reason}\nmax_restarts is {limit}."))
+        else:
+            self._parent.send(Event("restarted", child.post, self._start(child.post, pulse), reason))
+
+    def _bury(self, child: _Child) -> None:
+        """Kills the child and whatever it started, such as a simulator."""
+        assert child.process.pid is not None
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.process.pid, signal.SIGKILL)
+        child.process.kill()
+        child.process.join()
+        child.process.close()
+        child.last_words.close()
+        del self._children[child.post]
+
+    def _stop(self) -> None:
+        deadline = time.monotonic() + GRACE
+        for child in self._children.values():
+            child.process.terminate()
+        for child in list(self._children.values()):
+            child.process.join(max(0, deadline - time.monotonic()))
+            self._bury(child)
+        if Post("collector") in self._orders.posts and (path := ipc_path(self._orders.endpoint)):
+            with suppress(OSError):
+                remove_dead_socket(path)
+        if self._orders.directory:
+            shutil.rmtree(self._orders.directory, ignore_errors=True)
+
+    # In a child
+
+    def _serve(self, post: Post, pulse: Pulse, mouth: Connection) -> None:
+        os.setpgid(0, 0)
+        self._parent.close()
+        os.close(self._lifeline[1])
+        threading.Thread(target=self._die_with_supervisor, daemon=True).start()
+        try:
+            self._work(post, pulse)
+        except Exception as error:
+            refused = isinstance(error, Refused)
+            mouth.send(str(error) if refused else f"{error}\n\nRemote {traceback.format_exc()}"[-8000:])
+            sys.exit(_REFUSED if refused else 1)
+
+    def _work(self, post: Post, pulse: Pulse) -> None:
+        import pipeline as pl
+        from pipeline.collector.server import serve
+
+        orders = self._orders
+        if post.role == "collector":
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it has nothing to put away
+            return serve(orders.parcel.terms, orders.endpoint, orders.insecure)
+        spec = orders.parcel.open()
+        if post.role == "worker":
+            pl.Worker(spec, orders.endpoint, insecure=orders.insecure).run(slot=post.number, pulse=pulse)
+        else:
+            pl.Enricher(spec, orders.endpoint, insecure=orders.insecure).run(pulse=pulse)
+
+    def _die_with_supervisor(self) -> None:
+        os.read(self._lifeline[0], 1)
+        os.killpg(0, signal.SIGKILL)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return f"{signal.Signals(number).name} (signal {number})"
+    except ValueError:
+        return f"signal {number}"
+
+
+def _exit(*_: object) -> NoReturn:
+    """Unwinds, so that environments are closed."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.exit(128 + signal.SIGTERM)
+
+
+def main(fd: int, parent_pid: int) -> None:
+    signal.signal(signal.SIGTERM, _exit)
+    parent = Connection(fd)
+    with suppress(EOFError, SystemExit):
+        Supervisor(parent.recv(), parent, parent_pid).run()
+    os._exit(0)  # there is nothing to flush, and torch is slow to unload

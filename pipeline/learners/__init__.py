@@ -1,0 +1,1 @@
+"""Reference learners, one file each, written against the public names only."""

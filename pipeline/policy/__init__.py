@@ -1,0 +1,1 @@
+"""Running users' code: calling a policy, loading a version, enriching a chunk."""

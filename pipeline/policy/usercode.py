@@ -1,0 +1,97 @@
+"""Running a spec's code in a worker or an enricher: its version, its place and its faults."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from pipeline.data.spec import Spec
+from pipeline.policy import context
+from pipeline.policy.pulse import RESTARTS, Pulse
+from pipeline.policy.versions import LoadedPolicy, Settings
+
+T = TypeVar("T")
+
+_TRACEBACK_CHARS = 20_000
+_FULL_REPORTS = 10  # with one answer; its header must stay small
+
+
+class Outcome(NamedTuple, Generic[T]):
+    result: T | None
+    #: The exceptions that were answered with a restart.
+    restarts: tuple[str, ...]
+    error: str | None
+
+
+@contextmanager
+def hosting(spec: Spec, role: str, pulse: Pulse | None) -> Iterator[Callable[[bool], "UserCode"]]:
+    """Sets this process up for user code, and yields a maker of each run's `UserCode`."""
+    torch.set_num_threads(1)
+    watched = pulse or Pulse()
+
+    def new_run(first: bool) -> UserCode:
+        if not first:
+            watched.cells[RESTARTS] = 0
+        return UserCode(spec, role, watched)
+
+    with nullcontext() if pulse else watched.self_watched(spec.step_timeout, role):
+        yield new_run
+
+
+class UserCode:
+    def __init__(self, spec: Spec, role: str, pulse: Pulse) -> None:
+        self.spec, self.pulse, self._role = spec, pulse, role
+        self._loaded: LoadedPolicy | None = None
+
+    def receive(self, version: int, tensors: np.ndarray, settings: Settings) -> None:
+        self.version, self.settings, self._tensors = version, settings, torch.from_numpy(tensors)
+
+    def policy(self) -> LoadedPolicy:
+        """The long-lived copy of the policy, at the version last received."""
+        if self._loaded is None:
+            self._loaded = self.fresh_policy()
+        elif self._loaded.version != self.version:
+            self._loaded.load(self.version, self._tensors, self.settings)
+        return self._loaded
+
+    def fresh_policy(self) -> LoadedPolicy:
+        loaded = LoadedPolicy(self.spec)
+        loaded.load(self.version, self._tensors, self.settings)
+        return loaded
+
+    def forget_policy(self) -> None:
+        self._loaded = None
+
+    def attempt(
+        self, worker: int, work: Callable[[], T], recover: Callable[[], None], evaluating: bool = False
+    ) -> Outcome[T]:
+        """Does `work` as `worker`. An exception leads to a restart or to the outcome's error."""
+        spec, cells = self.spec, self.pulse.cells
+        place = context.Context(worker, spec.workers, worker * spec.envs_per_worker, evaluating)
+        restarts: tuple[str, ...] = ()
+        while True:
+            context.enter(place, self.pulse)
+            try:
+                return Outcome(work(), restarts, None)
+            except Exception as error:
+                report = self._describe(worker, error)
+            recover()
+            if spec.on_error == "raise":
+                return Outcome(None, restarts, report)
+            if cells[RESTARTS] >= spec.max_restarts:
+                return Outcome(None, restarts, f"{report}\nmax_restarts is {spec.max_restarts}.")
+            cells[RESTARTS] += 1
+            restarts += (report if len(restarts) < _FULL_REPORTS else report[:100],)
+
+    def _describe(self, worker: int, error: Exception) -> str:
+        where = f"worker {worker}"
+        if self._role == "enricher":
+            where = f"an enricher, on a chunk of {where}"
+        elif self.pulse.failed_env is not None:
+            where += f", env {self.pulse.failed_env}"
+        trace = "".join(traceback.format_exception(error))[-_TRACEBACK_CHARS:]
+        text = f"{where}: {type(error).__name__}: {str(error)[:2000]}\n\nRemote {trace}"
+        return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,1 @@
+"""Replay: rows are planned on the host and gathered on the device."""

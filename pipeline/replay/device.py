@@ -1,0 +1,135 @@
+"""Bulk columns on a GPU, and transfers that never wait for the work queued there."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.data.schema import Columns, Schema, as_array
+from pipeline.data.tensors import TORCH_DTYPES
+from pipeline.data.tree import Path
+from pipeline.replay.tables import Tensors, row_bytes
+
+_STAGING_SLOTS = 64
+_STAGING_BYTES = 2**28
+_ALIGNMENT = 256
+
+
+class Uploader:
+    """Sends any number of arrays in one copy, through pinned memory that it reuses.
+
+    A staging slot is written again only after the event behind its last copy has passed.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._slots: deque[tuple[torch.Tensor, torch.cuda.Event | None]] = deque()
+
+    def upload(self, arrays: Sequence[np.ndarray]) -> list[torch.Tensor]:
+        starts = [0, *accumulate(x.nbytes + -x.nbytes % _ALIGNMENT for x in arrays)]
+        staging = self._slot(starts[-1])
+        for array, start in zip(arrays, starts, strict=False):
+            np.ndarray(array.shape, array.dtype, staging.numpy(), start)[...] = array
+        cuda = self.device.type == "cuda"
+        there = staging[: starts[-1]].to(self.device, non_blocking=cuda, copy=True)
+        self._slots.append((staging, torch.cuda.current_stream(self.device).record_event() if cuda else None))
+        return [
+            there[start : start + x.nbytes].view(TORCH_DTYPES[x.dtype]).view(x.shape)
+            for x, start in zip(arrays, starts, strict=False)
+        ]
+
+    def _slot(self, size: int) -> torch.Tensor:
+        if self._slots:
+            staging, event = self._slots[0]
+            full = len(self._slots) >= _STAGING_SLOTS or self._held() >= _STAGING_BYTES
+            if event is None or full or event.query():
+                if event is not None and full:
+                    event.synchronize()
+                self._slots.popleft()
+                if len(staging) >= size:
+                    return staging
+        size = 1 << max(size - 1, 1).bit_length()
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda")
+
+    def _held(self) -> int:
+        return sum(len(staging) for staging, _ in self._slots)
+
+
+def download(tensor: Any) -> Callable[[], Any]:
+    """Starts copying a CUDA tensor to the host. The result waits for that copy alone."""
+    if not getattr(tensor, "is_cuda", False):
+        kept = as_array(tensor, ("values",)).copy()
+        return lambda: kept
+    copy = tensor.detach().to("cpu", non_blocking=True)
+    event = torch.cuda.current_stream(tensor.device).record_event()
+
+    def result() -> torch.Tensor:
+        event.synchronize()
+        return copy
+
+    return result
+
+
+class DeviceTable:
+    """Rows of bytes, so that every dtype works. Rows past `capacity` go to a spill that grows.
+
+    The spill's row 0 stays zero, for gathers of row -1.
+    """
+
+    def __init__(self, schema: Schema, capacity: int, uploader: Uploader) -> None:
+        self._schema, self._sizes = schema, row_bytes(schema)
+        self._capacity, self._uploader = capacity, uploader
+        self._spilled = 1
+        self._main = {path: self._allocate(capacity, path) for path in schema}
+        self._spill = {path: self._allocate(1, path).zero_() for path in schema}
+
+    def write(self, copies: np.ndarray, source: Columns, more: Columns | None = None) -> None:
+        if not len(copies):
+            return
+        self._grow(int(copies[:, 0].max()) - self._capacity + 2)
+        low = copies[:, 0] < self._capacity
+        paths = [path for path in source if self._sizes.get(path)]
+        sources = [np.frombuffer(c[path], np.uint8) for path in paths for c in (source, more) if c]
+        moves = [*copies[low].T, *(copies[~low] - [self._capacity - 1, 0]).T]
+        to_main, from_main, to_spill, from_spill, *there = self._uploader.upload(moves + sources)
+        for i, path in enumerate(paths):
+            main = self._main[path]
+            rows = torch.cat(there[2 * i : 2 * i + 2]) if more else there[i]
+            rows = rows.view(main.dtype).view(-1, main.shape[1])
+            main.index_copy_(0, to_main, rows.index_select(0, from_main))
+            if len(to_spill):
+                self._spill[path].index_copy_(0, to_spill, rows.index_select(0, from_spill))
+
+    def gather(self, rows: np.ndarray, shape: tuple[int, ...], paths: list[Path]) -> Tensors:
+        (outside,) = ((rows < 0) | (rows >= self._capacity)).nonzero()
+        spilled = np.maximum(rows[outside] - self._capacity + 1, 0)
+        plan = [np.clip(rows, 0, self._capacity - 1), outside, spilled]
+        from_main, to_patch, from_spill = self._uploader.upload(plan)
+        tensors = {}
+        for path in paths:
+            out = self._main[path].index_select(0, from_main)
+            if len(outside):
+                out.index_copy_(0, to_patch, self._spill[path].index_select(0, from_spill))
+            dtype, trailing = self._schema[path]
+            tensors[path] = out.view(-1).view(TORCH_DTYPES[dtype]).view(shape + trailing)
+        return tensors
+
+    def nbytes(self, rows: int) -> int:
+        return (self._capacity + self._spilled) * sum(self._sizes.values())
+
+    def _allocate(self, rows: int, path: Path) -> torch.Tensor:
+        """In the widest words that divide a row, which a GPU moves fastest."""
+        size = self._sizes[path]
+        word = next(t for t in (torch.int64, torch.int32, torch.int16, torch.uint8) if not size % t.itemsize)
+        return torch.empty((rows, size // word.itemsize), dtype=word, device=self._uploader.device)
+
+    def _grow(self, rows: int) -> None:
+        if rows > self._spilled:
+            rows += rows // 4
+            grown = {path: self._allocate(rows, path) for path in self._spill}
+            for path, old in self._spill.items():
+                grown[path][: len(old)] = old
+            self._spill, self._spilled = grown, rows

@@ -1,0 +1,224 @@
+"""Saved buffers: an uncompressed zip of one JSON header and raw arrays. docs/replay.md has the format.
+
+Bulk columns are streamed in pieces, both ways. Nothing in a file is trusted: zip's checksums catch
+damage, and every size and index is checked before it is used.
+"""
+
+import glob
+import math
+import os
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Annotated, Any
+
+import msgspec
+import numpy as np
+import psutil
+
+from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID
+from pipeline.data.schema import Leaf, Schema
+from pipeline.data.tree import Path as ColumnPath
+from pipeline.data.tree import is_tree
+from pipeline.replay.links import END, FIRST, FRAMES
+from pipeline.replay.priorities import Prioritized
+from pipeline.replay.store import Form, Store
+from pipeline.replay.tables import Table, row_bytes
+
+FORMAT, VERSION = "pipeline replay", 1
+_PIECE_BYTES = 2**24
+_MAX_HEADER_BYTES = 2**22
+_ROW_FIELDS = {"reward": "<f4", "frame": "<i4", "ahead": "<i4", "terminated": "?", "truncated": "?"}
+_DAMAGE = (
+    *(zipfile.BadZipFile, ValueError, TypeError, LookupError),
+    *(EOFError, OverflowError, NotImplementedError, RecursionError),
+)
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**47)]
+
+
+class _Shard(msgspec.Struct):
+    first: _Count
+    rows: _Count
+    frames: _Count
+    largest_priority: float
+
+
+class _Stamp(msgspec.Struct):
+    format: str
+    version: int
+
+
+class _Header(_Stamp):
+    kind: str
+    options: dict[str, Any]
+    random_state: tuple[str, str, int, int]
+    form: Form | None
+    shards: list[_Shard]
+
+
+def save(
+    path: str | os.PathLike[str], kind: str, options: dict[str, Any], rng: np.random.Generator, stores: list[Store]
+) -> None:
+    state, first = rng.bit_generator.state, stores[0]
+    random_state = (*(hex(state["state"][k]) for k in ("state", "inc")), state["has_uint32"], state["uinteger"])
+    options = options | {"priority": options["priority"] and asdict(options["priority"])}
+    form = None if first.schema is None else Form.of(first.schema, first.frame_stack)
+    with _replacing(Path(path)) as file, zipfile.ZipFile(file, "w") as archive:
+        shards = [_write_store(archive, i, store) for i, store in enumerate(stores)] if form else []
+        header = _Header(FORMAT, VERSION, kind, options, random_state, form, shards)  # type: ignore[arg-type]
+        archive.writestr(zipfile.ZipInfo("header.json"), msgspec.json.encode(header))
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A draft that takes `path`'s place once it is on disk. Drafts of killed processes are removed."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.*.draft"):
+        pid = draft.suffixes[-2][1:]
+        if pid.isdecimal() and not psutil.pid_exists(int(pid)):
+            draft.unlink(missing_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _write_store(archive: zipfile.ZipFile, shard: int, store: Store) -> _Shard:
+    def write(name: str, pieces: Iterable[np.ndarray]) -> None:
+        with archive.open(f"{shard}/{name}", "w", force_zip64=True) as member:
+            for piece in pieces:
+                member.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
+
+    slots = np.arange(store.ids.start, store.ids.stop) % store.capacity
+    frames = store.frames[: store.counters[FRAMES]]
+    (used,) = frames["visits"].nonzero()
+    renumbered = np.full(len(frames), -1, np.int32)
+    renumbered[used] = np.arange(len(used))
+    for field, dtype in _ROW_FIELDS.items():
+        values = store.rows[field][slots]
+        write(field, [(renumbered[values] if field == "frame" else values).astype(dtype)])
+    earlier = renumbered[frames["earlier"][used]]
+    write("earlier", [np.where(earlier < 0, renumbered[used], earlier).astype("<i4")])
+    if store.tree:
+        write("priority", [store.tree.values[slots].astype("<f8")])
+    for name, path, table, pieces in _bulk(store, slots, used):
+        write(name, (store.read(table, rows, [path])[path] for rows in pieces))
+    return _Shard(store.ids.start, len(slots), len(used), float(store.tree.largest) if store.tree else 1.0)
+
+
+def _bulk(
+    store: Store, slots: np.ndarray, frames: np.ndarray
+) -> Iterator[tuple[str, ColumnPath, Table, list[np.ndarray]]]:
+    """Each bulk column's name in the file, its path and table, and its rows in pieces."""
+    assert store.schema is not None
+    for i, (path, size) in enumerate(row_bytes(store.schema).items()):
+        if path in store.obs_paths or path in store.column_paths:
+            table, rows = (store.obs, frames) if path[0] == "obs" else (store.columns, slots)
+            step = max(1, _PIECE_BYTES // max(1, size))
+            yield f"column{i}", path, table, [rows[k : k + step] for k in range(0, len(rows), step)]
+
+
+class Saved:
+    """An open file whose header has been checked."""
+
+    def __init__(self, archive: zipfile.ZipFile, kind: str) -> None:
+        self._archive, self._header = archive, _read_header(archive, kind)
+        options, form = self._header.options, self._header.form
+        #: The arguments that build an empty buffer like the saved one.
+        self.options = options | {"priority": options["priority"] and Prioritized(**options["priority"])}
+        self.schema, self.frame_stack = form and _checked(form), form and form.frame_stack
+
+    def restore(self, rng: np.random.Generator, stores: list[Store]) -> None:
+        state, inc, has_uint32, uinteger = self._header.random_state
+        rng.bit_generator.state = {
+            "bit_generator": "PCG64",
+            "state": {"state": int(state, 16), "inc": int(inc, 16)},
+            "has_uint32": has_uint32,
+            "uinteger": uinteger,
+        }
+        if self.schema:
+            for i, (store, shard) in enumerate(zip(stores, self._header.shards, strict=True)):
+                _read_store(self._archive, i, store, shard)
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str], kind: str) -> Iterator[Saved]:
+    """Whatever a damaged file makes the block raise becomes one clear `ValueError`."""
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                _check_members(archive.infolist(), os.fstat(file.fileno()).st_size)
+                yield Saved(archive, kind)
+        except _DAMAGE as error:
+            raise ValueError(f"{path} is not a whole replay file that this release can load: {error}") from None
+
+
+def _check_members(members: list[zipfile.ZipInfo], length: int) -> None:
+    if any(m.compress_type != zipfile.ZIP_STORED or m.flag_bits & 1 for m in members):
+        raise ValueError("it is compressed or encrypted")
+    if any(not 0 <= m.header_offset < length for m in members) or sum(m.file_size for m in members) > length:
+        raise ValueError("it is cut short or damaged")
+
+
+def _read_header(archive: zipfile.ZipFile, kind: str) -> _Header:
+    if archive.getinfo("header.json").file_size > _MAX_HEADER_BYTES:
+        raise ValueError("its header is too large")
+    text = archive.read("header.json")
+    stamp = msgspec.json.decode(text, type=_Stamp)
+    if (stamp.format, stamp.version) != (FORMAT, VERSION):
+        raise ValueError(f"it is {stamp.format!r:.40} version {stamp.version}, not {FORMAT!r} version {VERSION}")
+    header = msgspec.json.decode(text, type=_Header)
+    if header.kind != kind:
+        raise ValueError(f"it holds a {header.kind!r:.40}, not a {kind!r}; call that class's load")
+    return header
+
+
+def _checked(form: Form) -> Schema:
+    schema, flag = form.schema(), Leaf(np.dtype(np.bool_), ())
+    fixed = {REWARD: Leaf(np.dtype(np.float32), ()), TERMINATED: flag, TRUNCATED: flag, VALID: flag}
+    sizes = [form.frame_stack or 1, *(n for leaf in schema.values() for n in leaf.shape)]
+    if not is_tree(schema) or not fixed.items() <= schema.items() or min(sizes) < 0:
+        raise ValueError("its columns are not those of a buffer")
+    return schema
+
+
+def _read_store(archive: zipfile.ZipFile, number: int, store: Store, shard: _Shard) -> None:
+    def read(name: str, dtype: Any, shapes: list[tuple[int, ...]]) -> Iterator[np.ndarray]:
+        sizes = [math.prod(shape) * np.dtype(dtype).itemsize for shape in shapes]
+        if archive.getinfo(f"{number}/{name}").file_size != sum(sizes):
+            raise ValueError(f"its array {name} has the wrong length")
+        with archive.open(f"{number}/{name}") as member:
+            for shape, size in zip(shapes, sizes, strict=True):
+                yield np.frombuffer(member.read(size), dtype).reshape(shape)
+
+    if shard.rows > store.capacity or shard.frames > len(store.frames):
+        raise ValueError("it has more rows than its capacity")
+    (earlier,) = read("earlier", "<i4", [(shard.frames,)])
+    fields = {name: next(read(name, dtype, [(shard.rows,)])) for name, dtype in _ROW_FIELDS.items()}
+    for values, limit in ((earlier, shard.frames), (fields["frame"], shard.frames), (fields["ahead"], shard.rows)):
+        if len(values) and not 0 <= values.min() <= values.max() < limit:
+            raise ValueError("its rows are linked to rows that it does not have")
+    slots = np.arange(shard.first, shard.first + shard.rows) % store.capacity
+    for name, values in fields.items():
+        store.rows[name][slots] = values
+    store.frames["earlier"][: shard.frames] = earlier
+    if store.priority and store.tree:
+        priorities = np.append(next(read("priority", "<f8", [(shard.rows,)])), shard.largest_priority)
+        store.priority.check(priorities)
+        store.tree.values[np.append(slots, -1)] = priorities
+
+    assert store.schema is not None
+    for name, path, table, pieces in _bulk(store, slots, np.arange(shard.frames)):
+        dtype, shape = store.schema[path]
+        for rows, values in zip(pieces, read(name, dtype, [(len(r), *shape) for r in pieces]), strict=True):
+            table.write(np.column_stack([rows, np.arange(len(rows))]), {path: values})
+    store.counters[[FIRST, END, FRAMES]] = shard.first, shard.first + shard.rows, shard.frames
+    store.rebuild()

@@ -1,0 +1,194 @@
+"""Kernels that keep the rows and their frames linked.
+
+Row `id` lives in slot `id % capacity`, and is live while `FIRST <= id < END`. It knows how many ids
+`ahead` and `behind` its neighbours in the episode are, or 0 if it has none.
+
+Observations are frames in a pool. A row points at the newest frame of its `next_obs`, and each frame
+at the one before it (an episode's first, at itself). So `obs`, `next_obs` and their stacks are one
+walk of `depth + 1` frames, and a frame is freed when no live row's walk visits it. Free frames are
+chained through `earlier`.
+
+`FIRST` rises before anything is overwritten and `END` after everything is written. So the live rows
+are whole at every instant, and `rebuild` can recover the rest after a kill.
+"""
+
+import numpy as np
+
+from pipeline.data.kernel import kernel
+
+ROW = np.dtype(
+    [
+        ("reward", np.float32),
+        ("frame", np.int32),
+        ("obs_frame", np.int32),  # the frame before `frame`, which saves a cache miss
+        ("ahead", np.int32),
+        ("behind", np.int32),
+        ("terminated", np.bool_),
+        ("truncated", np.bool_),
+    ],
+    align=True,
+)
+FRAME = np.dtype([("earlier", np.int32), ("visits", np.int32)])
+
+#: The counters: the live ids; the first free frame, plus one; and how many have ever been used.
+FIRST, END, FREE, FRAMES = range(4)
+
+
+@kernel
+def evict(rows: np.ndarray, frames: np.ndarray, counters: np.ndarray, depth: int, first: int) -> None:
+    """Drops the rows below id `first`."""
+    start, free = counters[FIRST], counters[FREE]
+    counters[FIRST] = max(start, first)
+    slot = start % len(rows)
+    for _ in range(start, min(first, counters[END])):
+        f = rows[slot]["frame"]
+        for _ in range(depth + 1):
+            frame = frames[f]
+            earlier = frame["earlier"]
+            frame["visits"] -= 1
+            if frame["visits"] == 0:
+                frame["earlier"], free = free, f + 1
+            f = earlier
+        slot = slot + 1 if slot + 1 < len(rows) else 0
+    counters[FREE] = free
+
+
+@kernel
+def hold(frames: np.ndarray, f: int, depth: int) -> None:
+    for _ in range(depth + 1):
+        frames[f]["visits"] += 1
+        f = frames[f]["earlier"]
+
+
+@kernel
+def _new_frame(frames: np.ndarray, counters: np.ndarray, earlier: int) -> int:
+    f = counters[FREE] - 1
+    if f >= 0:
+        counters[FREE] = frames[f]["earlier"]
+    else:
+        f = counters[FRAMES]
+        counters[FRAMES] += 1
+    frames[f]["earlier"] = earlier if earlier >= 0 else f
+    return f  # type: ignore[no-any-return]
+
+
+@kernel
+def append(
+    rows: np.ndarray,
+    frames: np.ndarray,
+    counters: np.ndarray,
+    steps: int,
+    reward: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+    valid: np.ndarray,
+    cut: np.ndarray,
+    stacks: np.ndarray,
+    last: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Makes room for a part's valid rows and links them, leaving `END` to the caller.
+
+    `last` holds each environment's latest id, or -1, and is brought up to date. Returns the copies
+    to make, as (to, from) pairs: of rows, and of frames, with the part's finals after its frames.
+    """
+    (length, width), depth, capacity = reward.shape, stacks.shape[2], len(rows)
+    id = counters[END]
+    evict(rows, frames, counters, depth, id + steps - capacity)
+    first, slot = counters[FIRST], id % capacity
+    row_copies = np.empty((min(steps, capacity), 2), np.int64)
+    frame_copies = np.empty((len(row_copies) * (depth + 1), 2), np.int64)
+    n = m = 0
+    final = (length + depth) * width - 1
+    for t in range(length):
+        for e in range(width):
+            final += cut[t, e]
+            before, last[e] = last[e], -1
+            if not valid[t, e]:
+                continue
+            if id >= first:  # of a part longer than the buffer, only the end is kept
+                row = rows[slot]
+                if before >= first:
+                    behind = slot - (id - before)  # negative counts from the end of the ring
+                    rows[behind]["ahead"] = row["behind"] = id - before
+                    f = rows[behind]["frame"]
+                else:
+                    f, row["behind"] = -1, 0
+                    for k in range(depth):
+                        if k == 0 or stacks[t, e, k] != stacks[t, e, k - 1]:
+                            f = _new_frame(frames, counters, f)
+                            frame_copies[m, 0], frame_copies[m, 1] = f, stacks[t, e, k]
+                            m += 1
+                row["obs_frame"] = f
+                row["frame"] = f = _new_frame(frames, counters, f)
+                hold(frames, f, depth)
+                row["ahead"], row["reward"] = 0, reward[t, e]
+                row["terminated"], row["truncated"] = terminated[t, e], truncated[t, e]
+                frame_copies[m, 0] = f
+                frame_copies[m, 1] = final if cut[t, e] else stacks[t + 1, e, depth - 1]
+                row_copies[n, 0], row_copies[n, 1] = slot, t * width + e
+                n, m = n + 1, m + 1
+                if not (cut[t, e] | terminated[t, e] | truncated[t, e]):
+                    last[e] = id
+            id += 1
+            slot = slot + 1 if slot + 1 < capacity else 0
+    return row_copies, frame_copies[:m]
+
+
+@kernel
+def append_again(
+    rows: np.ndarray, frames: np.ndarray, counters: np.ndarray, depth: int, ids: np.ndarray
+) -> None:
+    """Appends copies of live rows, sharing their frames, and leaves `END` to the caller.
+
+    Copies are linked where their originals were, if they come in that order.
+    """
+    capacity, end = len(rows), counters[END]
+    copies = rows[ids % capacity]
+    for row in copies:
+        hold(frames, row["frame"], depth)
+    evict(rows, frames, counters, depth, end + len(ids) - capacity)
+    unlinked = {np.int64(-1): 0}  # the position of each id's latest copy that has no successor
+    for i, id in enumerate(ids):
+        row = copies[i]
+        previous = unlinked.pop(id - row["behind"], -1) if row["behind"] else -1
+        row["ahead"] = row["behind"] = 0
+        if previous >= 0:
+            rows[(end + previous) % capacity]["ahead"] = row["behind"] = i - previous
+        rows[(end + i) % capacity] = row
+        unlinked[id] = i
+
+
+@kernel
+def rebuild(rows: np.ndarray, frames: np.ndarray, counters: np.ndarray, depth: int) -> None:
+    """Derives everything else from the live rows' `frame` and `ahead`, and the frames' `earlier`."""
+    capacity, first = len(rows), counters[FIRST]
+    end = counters[END] = max(first, counters[END])
+    for f in range(counters[FRAMES]):
+        frames[f]["visits"] = 0
+    for id in range(first, end):
+        rows[id % capacity]["behind"] = 0
+    for id in range(first, end):
+        row = rows[id % capacity]
+        hold(frames, row["frame"], depth)
+        row["obs_frame"] = frames[row["frame"]]["earlier"]
+        if id + row["ahead"] >= end:
+            row["ahead"] = 0
+        elif row["ahead"]:
+            rows[(id + row["ahead"]) % capacity]["behind"] = row["ahead"]
+    counters[FREE] = 0
+    for f in range(counters[FRAMES]):
+        if frames[f]["visits"] == 0:
+            frames[f]["earlier"], counters[FREE] = counters[FREE], f + 1
+
+
+@kernel
+def first_outside(ids: np.ndarray, low: int, high: int) -> int:
+    for i, id in enumerate(ids):
+        if not low <= id < high:
+            return i
+    return -1
+
+
+@kernel
+def ids_at(points: np.ndarray, first: int, end: int) -> np.ndarray:
+    return np.minimum(points.astype(np.int64) + first, end - 1)

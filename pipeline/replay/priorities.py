@@ -1,0 +1,152 @@
+"""Prioritized replay (Schaul et al., 2015, arXiv:1511.05952) on a 16-ary float64 sum tree."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.checks import number
+from pipeline.data.kernel import kernel
+from pipeline.replay.memory import Memory
+
+_FAN = 16  # two cache lines
+_MAX_MASS = 1e290  # a billion of these still add up
+
+
+@dataclass
+class Prioritized:
+    """Draws rows in proportion to their mass, `(priority + eps) ** alpha`.
+
+    A row's `weight` is proportional to `mass ** -beta`. Only `beta` can be changed later.
+    """
+
+    alpha: float = 0.6
+    beta: float = 0.4
+    eps: float = 1e-6
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "beta" and name in vars(self):
+            raise AttributeError(f"{name} is built into the stored masses; only beta can change.")
+        super().__setattr__(name, number(name, value, 0, 100))
+
+    def check(self, values: np.ndarray) -> None:
+        """Refuses priorities, given as float64, that would spoil the sums."""
+        if (bad := _first_bad(values, self.alpha, self.eps)) >= 0:
+            raise ValueError(
+                f"Priority number {bad} is {str(values[bad]).replace('nan', 'NaN (nan)')}, but "
+                "each must be finite and not negative. Nothing was changed."
+            )
+
+    def weights(self, mass: np.ndarray) -> np.ndarray:
+        return np.asarray((mass.min() / mass) ** self.beta, np.float32)
+
+
+class SumTree:
+    """Parents are recomputed from their children, never adjusted, so rounding does not build up."""
+
+    def __init__(self, capacity: int, priority: Prioritized, memory: Memory) -> None:
+        self._shape = (priority.alpha, priority.eps)
+        starts, size = [0], capacity
+        while len(starts) == 1 or size > 1:
+            size = -(-size // _FAN)
+            starts.append(starts[-1] + size * _FAN)
+        #: Where each level begins, from the leaves up. The last holds the root alone.
+        self._starts = np.array(starts)
+        self._nodes = memory.array((starts[-1] + 1,), np.float64)
+        #: Each slot's priority and, last, the largest so far, or 0 before the first.
+        self.values = memory.array((capacity + 1,), np.float64)
+
+    @property
+    def total(self) -> float:
+        return float(self._nodes[-1])
+
+    @property
+    def largest(self) -> float:
+        return max(1.0, self.values[-1])
+
+    @property
+    def nbytes(self) -> int:
+        return self._nodes.nbytes + self.values.nbytes
+
+    def set(self, ids: np.ndarray, values: np.ndarray, first: int) -> None:
+        """Ignores ids below `first`. A negative value empties its slot."""
+        _set(self._nodes, self._starts, self.values, ids, values, first, *self._shape)
+
+    def rebuild(self, ids: np.ndarray) -> None:
+        """Recomputes every node from the priorities of these, the live rows."""
+        self._nodes[:] = 0
+        self.set(ids, self.values[ids % (len(self.values) - 1)], 0)
+
+    def find(self, targets: np.ndarray, first: int) -> tuple[np.ndarray, np.ndarray]:
+        """The ids and masses of the rows at these points of the cumulative mass."""
+        return _find(self._nodes, self._starts, targets, first, len(self.values) - 1)
+
+
+@kernel
+def _first_bad(values: np.ndarray, alpha: float, eps: float) -> int:
+    limit = min(_MAX_MASS, _MAX_MASS ** (1 / alpha)) - eps
+    for i, value in enumerate(values):
+        if not 0 <= value <= limit:
+            return i
+    return -1
+
+
+@kernel
+def _set(
+    nodes: np.ndarray,
+    starts: np.ndarray,
+    priorities: np.ndarray,
+    ids: np.ndarray,
+    values: np.ndarray,
+    first: int,
+    alpha: float,
+    eps: float,
+) -> None:
+    capacity, largest = len(priorities) - 1, priorities[-1]
+    changed, n = np.empty(len(ids), np.int64), 0
+    value, mass = -1.0, 0.0
+    for i, id in enumerate(ids):
+        if id >= first:
+            if values[i] != value:
+                value = values[i]
+                mass = (value + eps) ** alpha if value >= 0 else 0.0
+                largest = max(largest, value)
+            changed[n] = slot = id % capacity
+            priorities[slot], nodes[slot] = value, mass
+            n += 1
+    priorities[-1] = largest
+    for level in range(len(starts) - 1):
+        m = 0
+        for i in range(n):  # draws come sorted, so most repeats are neighbours
+            parent = changed[i] // _FAN
+            if m == 0 or parent != changed[m - 1]:
+                changed[m] = parent
+                m += 1
+        n = m
+        for parent in changed[:n]:
+            at = np.uint64(starts[level] + parent * _FAN)
+            total = 0.0
+            for k in range(_FAN):
+                total += nodes[at + np.uint64(k)]
+            nodes[starts[level + 1] + parent] = total
+
+
+@kernel
+def _find(
+    nodes: np.ndarray, starts: np.ndarray, targets: np.ndarray, first: int, capacity: int
+) -> tuple[np.ndarray, np.ndarray]:
+    left, node = targets.copy(), np.zeros(len(targets), np.int64)
+    for level in range(len(starts) - 2, -1, -1):
+        for i in range(len(node)):
+            at = np.uint64(starts[level] + node[i] * _FAN)
+            target, child, passed, total = left[i], 0, 0.0, 0.0
+            for k in range(_FAN):
+                total += nodes[at + np.uint64(k)]
+                child += total <= target
+                passed = total if total <= target else passed
+            if child == _FAN:  # rounding overshot: take the last child that has any mass
+                child, passed = _FAN - 1, 0.0
+                while child and nodes[at + np.uint64(child)] == 0:
+                    child -= 1
+            node[i], left[i] = node[i] * _FAN + child, target - passed
+    return first + (node - first) % capacity, nodes[node]

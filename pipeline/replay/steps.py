@@ -1,0 +1,93 @@
+"""Single steps of one environment, saved up until they are needed and then added as one part."""
+
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.arrays import part_from_arrays
+from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID, Part
+from pipeline.data.schema import Columns, Schema, as_array, conform, differences
+from pipeline.data.tree import Path, flatten, rename, unflatten
+from pipeline.replay.tables import row_bytes
+
+_MOST_STEPS, _MOST_BYTES = 256, 2**20
+_OUTCOME = (REWARD, TERMINATED, TRUNCATED)
+
+
+def schema_of_step(step: dict[str, Any]) -> Schema:
+    rows = {path: as_array(leaf, path)[None, None] for path, leaf in flatten(step).items()}
+    return part_from_arrays(unflatten(rows), None).schema
+
+
+class Steps:
+    def __init__(self, schema: Schema) -> None:
+        self.count = 0
+        self.room = max(1, min(_MOST_STEPS, _MOST_BYTES // sum(row_bytes(schema).values())))
+        self._schema = schema
+        arrays = {p: np.ones((self.room + 1, 1, *shape), dtype) for p, (dtype, shape) in schema.items()}
+        self._frames = {path: x for path, x in arrays.items() if path[0] == "obs"}
+        self._columns = {path: x for path, x in arrays.items() if path[0] != "obs"}
+        self._leaves = {path: leaf for path, leaf in schema.items() if path not in (*_OUTCOME, VALID)}
+        self._plain = [(path, self._columns[path]) for path in self._leaves if path[0] != "obs"]
+        self._observed = [(path, rename(path, "next_obs"), x) for path, x in self._frames.items()]
+        self._leaves |= {after: schema[path] for path, after, _ in self._observed}
+        self._outcome = [self._columns[path][:, 0] for path in _OUTCOME]
+        self._finals: dict[int, Columns] = {}
+        #: The bytes of the last `next_obs`, unless its episode has ended.
+        self._expected: list[bytes] | None = None
+        self._key: object = None
+
+    def check(self, step: dict[str, Any]) -> Columns:
+        """A step's arrays, other than its reward and flags, if they fit the schema."""
+        values = flatten(step)
+        if values.keys() != self._leaves.keys():
+            found, held = (dict.fromkeys(paths, "present") for paths in (values, self._leaves))
+            raise ValueError(f"This step does not fit: {differences(found, held, 'the buffer')}.")
+        for path, leaf in self._leaves.items():
+            x = values[path]
+            if not (type(x) is np.ndarray and x.dtype is leaf.dtype and x.shape == leaf.shape):
+                values[path] = conform(x, leaf, path, "the buffer")
+        return values
+
+    @property
+    def mid_episode(self) -> bool:
+        return self._expected is not None
+
+    def append(self, values: Columns, reward: float, terminated: bool, truncated: bool) -> None:
+        t = self.count
+        if self._expected != [values[path].tobytes() for path in self._frames]:
+            if t:
+                self._finals[t - 1] = {path: x[t, 0].copy() for path, x in self._frames.items()}
+            else:
+                self._key = None
+            for path, frames in self._frames.items():
+                frames[t] = values[path]
+        expected = []
+        for _, after, frames in self._observed:
+            frames[t + 1] = values[after]
+            expected.append(values[after].tobytes())
+        for path, column in self._plain:
+            column[t] = values[path]
+        rewards, terminations, truncations = self._outcome
+        rewards[t], terminations[t], truncations[t] = reward, terminated, truncated
+        self._expected = None if terminated or truncated else expected
+        self.count = t + 1
+
+    def part(self) -> Part:
+        """The saved steps. It is valid until `clear`."""
+        n = self.count
+        cut = np.zeros((n, 1), np.bool_)
+        finals: dict[Path, np.ndarray] = {}
+        if self._finals:
+            cut[list(self._finals)] = True
+            finals = {p: np.stack([last[p] for last in self._finals.values()]) for p in self._frames}
+        columns = {path: x[:n] for path, x in self._columns.items()}
+        frames = {path: x[: n + 1] for path, x in self._frames.items()}
+        follows, self._key = self._key, object()
+        return Part(columns, frames, cut, finals, key=self._key, follows=follows)
+
+    def clear(self) -> None:
+        for frames in self._frames.values():
+            frames[0] = frames[self.count]
+        self.count = 0
+        self._finals.clear()

@@ -1,0 +1,76 @@
+"""What a drawn row becomes: an n-step transition, or a window of them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from pipeline.data.checks import number, whole
+from pipeline.data.schema import Columns, Schema
+from pipeline.data.tree import rename
+from pipeline.replay import walk
+from pipeline.replay.store import Store
+from pipeline.replay.tables import Tensors
+
+_MAX_STEPS = 2**20
+
+
+@dataclass(frozen=True)
+class View:
+    gamma: float
+    n_step: int
+    window: tuple[int, int] | None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "gamma", number("gamma", self.gamma, 0, 1))
+        object.__setattr__(self, "n_step", whole("n_step", self.n_step, 1, _MAX_STEPS))
+        if self.window is not None:
+            if not isinstance(self.window, (tuple, list)) or len(self.window) != 2:
+                raise TypeError(f"window must be a pair (before, after), not {self.window!r}.")
+            sides = tuple(whole("Each side of window", side, 0, _MAX_STEPS) for side in self.window)
+            object.__setattr__(self, "window", sides)
+
+    def check_names(self, schema: Schema, prioritized: bool) -> None:
+        added = ["id", "discount"] + ["weight"] * prioritized + ["mask", "anchor"] * bool(self.window)
+        for path in schema:
+            if path[0] in added:
+                raise ValueError(f"Samples have a column {path[0]!r} of their own. Rename yours.")
+
+    def read(self, store: Store, ids: np.ndarray) -> tuple[Tensors, Columns]:
+        """The columns gathered on the store's device, and the small ones computed on the host."""
+        computed, shape, flat = {("id",): ids}, ids.shape, ids
+        if self.window:
+            window, anchor = walk.windows(store.rows, store.ids.start, ids, *self.window)
+            computed |= {("mask",): window >= 0, ("anchor",): anchor}
+            shape, flat = window.shape, window.ravel()
+        n, depth = len(flat), store.depth
+        values, flags = np.empty((2, n), np.float32), np.empty((2, n), np.bool_)
+        plan = walk.transitions(store.rows, store.frames, flat, depth, self.n_step, self.gamma, values, flags)
+        if self.window:
+            values, flags = values.reshape(2, *shape), flags.reshape(2, *shape)
+        computed[("reward",)], computed[("discount",)] = values[0], values[1]
+        computed[("terminated",)], computed[("truncated",)] = flags[0], flags[1]
+
+        stacked, middle = (*shape, depth) if store.frame_stack else shape, n * (2 + depth)
+        gathered = store.obs.gather(plan[2 * n : middle], stacked, store.obs_paths)
+        for path, tensor in store.obs.gather(plan[middle:], stacked, store.obs_paths).items():
+            gathered[rename(path, "next_obs")] = tensor
+        # `next_state` goes with `next_obs`, and a window needs only the `state` that it starts from.
+        own, ending, starting = [], [], []
+        for path in store.column_paths:
+            first_only = self.window and path[0] == "state"
+            (ending if path[0] == "next_state" else starting if first_only else own).append(path)
+        gathered |= store.columns.gather(plan[:n], shape, own)
+        if ending:
+            gathered |= store.columns.gather(plan[n : 2 * n], shape, ending)
+        if starting:
+            gathered |= store.columns.gather(plan[: n : shape[1]].copy(), ids.shape, starting)
+        return gathered, computed
+
+
+def concatenate(reads: list[tuple[Tensors, Columns]]) -> tuple[Tensors, Columns]:
+    gathered, computed = reads[0]
+    return (
+        {path: torch.cat([tensors[path] for tensors, _ in reads]) for path in gathered},
+        {path: np.concatenate([arrays[path] for _, arrays in reads]) for path in computed},
+    )

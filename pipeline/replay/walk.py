@@ -1,0 +1,83 @@
+"""Kernels that plan a sample: windows, n-step returns and frame stacks are walks along the links.
+
+Each takes one step for the whole batch at a time, so that the cache misses overlap.
+"""
+
+import numpy as np
+
+from pipeline.data.kernel import kernel
+
+
+@kernel
+def windows(
+    rows: np.ndarray, first: int, ids: np.ndarray, before: int, after: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row and its live neighbours, left-aligned and padded with -1; and its own position."""
+    n, capacity = len(ids), len(rows)
+    at, anchor = ids.copy(), np.zeros(n, np.int64)
+    for _ in range(before):
+        for i in range(n):
+            behind = rows[at[i] % capacity]["behind"]
+            if behind and at[i] - behind >= first:
+                at[i] -= behind
+                anchor[i] += 1
+    window = np.empty((n, before + 1 + after), np.int64)
+    for k in range(before + 1 + after):
+        for i in range(n):
+            window[i, k] = at[i]
+            if at[i] >= 0:
+                ahead = rows[at[i] % capacity]["ahead"]
+                at[i] = at[i] + ahead if ahead and k < anchor[i] + after else -1
+    return window, anchor
+
+
+@kernel
+def transitions(
+    rows: np.ndarray,
+    frames: np.ndarray,
+    ids: np.ndarray,
+    depth: int,
+    n_step: int,
+    gamma: float,
+    values: np.ndarray,
+    flags: np.ndarray,
+) -> np.ndarray:
+    """Follows each row for up to `n_step` steps. An id of -1 gives zeros, and positions of -1.
+
+    Writes reward and discount into `values`, and terminated and truncated into `flags`, each
+    [2, n]. Returns what to gather, in one array: the slots of the rows [n], the slots where their
+    walks ended [n], the frames of `obs` [n, depth], and those of `next_obs` [n, depth].
+    """
+    n, capacity = len(ids), len(rows)
+    plan = np.empty(2 * n * (1 + depth), np.int64)
+    slots, ends = plan[:n], plan[n : 2 * n]
+    stacks = plan[2 * n :].reshape(2, n, depth)
+    total, discount = np.zeros(n), np.full(n, gamma)
+    for i in range(n):
+        slots[i] = ends[i] = ids[i] % capacity if ids[i] >= 0 else -1
+        if ids[i] >= 0:
+            total[i] = rows[slots[i]]["reward"]
+    for _ in range(n_step - 1):
+        moved = False
+        for i in range(n):
+            if ends[i] >= 0 and rows[ends[i]]["ahead"]:
+                end = ends[i] + rows[ends[i]]["ahead"]
+                ends[i] = end = end - capacity if end >= capacity else end
+                total[i] += discount[i] * rows[end]["reward"]
+                discount[i] *= gamma
+                moved = True
+        if not moved:
+            break
+    for i in range(n):
+        live, end = slots[i] >= 0, rows[ends[i]]
+        flags[0, i], flags[1, i] = live & end["terminated"], live & end["truncated"]
+        values[0, i] = total[i]
+        values[1, i] = discount[i] if live & ~flags[0, i] else 0.0
+        stacks[0, i, depth - 1] = rows[slots[i]]["obs_frame"] if live else -1
+        stacks[1, i, depth - 1] = end["frame"] if live else -1
+    for k in range(depth - 1, 0, -1):
+        for side in range(2):
+            for i in range(n):
+                f = stacks[side, i, k]
+                stacks[side, i, k - 1] = frames[f]["earlier"] if f >= 0 else -1
+    return plan

@@ -1,0 +1,73 @@
+"""Finding whole episodes in a sequence of chunks."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.data.kernel import kernel
+from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID, Part
+
+
+class Episode(NamedTuple):
+    """One finished episode of one environment or agent, with its raw rewards."""
+
+    total_reward: float
+    length: int
+    worker: int
+    #: Its column in that worker's chunks.
+    env: int
+
+
+class EpisodeCounter:
+    """Carries each column's return and length from one chunk to the next."""
+
+    def __init__(self) -> None:
+        self._open: dict[int, tuple[Hashable, np.ndarray]] = {}
+
+    def add(self, part: Part) -> np.ndarray:
+        """The episodes that end in this part, as rows of `Episode`'s fields."""
+        key, running = self._open.get(part.worker, (None, _NONE))
+        if part.follows is None or part.follows != key or len(running) != part.cut.shape[1]:
+            # After a gap, the episodes under way have lost their beginning, and are not counted.
+            running = np.full((part.cut.shape[1], 2), 0.0 if part.follows is None else -np.inf)
+        self._open[part.worker] = (part.key, running)
+        columns = part.columns
+        flags = columns[TERMINATED], columns[TRUNCATED], columns[VALID]
+        return _find_ends(columns[REWARD], *flags, running, part.worker)
+
+
+_NONE = np.zeros((0, 2))
+
+
+def records(rows: np.ndarray) -> tuple[Episode, ...]:
+    return tuple(Episode(total, int(n), int(w), int(e)) for total, n, w, e in rows.tolist())
+
+
+@kernel
+def _find_ends(
+    reward: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+    valid: np.ndarray,
+    running: np.ndarray,
+    worker: int,
+) -> np.ndarray:
+    steps, width = reward.shape
+    ends = 0
+    for t in range(steps):
+        for e in range(width):
+            ends += terminated[t, e] | truncated[t, e]
+    rows, n = np.empty((ends, 4)), 0
+    for t in range(steps):
+        for e in range(width):
+            if not valid[t, e]:
+                continue
+            running[e, 0] += reward[t, e]
+            running[e, 1] += 1
+            if terminated[t, e] | truncated[t, e]:
+                if running[e, 1] > 0:
+                    rows[n, 0], rows[n, 1], rows[n, 2], rows[n, 3] = running[e, 0], running[e, 1], worker, e
+                    n += 1
+                running[e, 0] = running[e, 1] = 0.0
+    return rows[:n]

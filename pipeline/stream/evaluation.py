@@ -1,0 +1,66 @@
+"""Sharing an evaluation out among the workers."""
+
+from pipeline.data.part import Part
+from pipeline.policy.versions import Snapshot
+from pipeline.stream.session import Session, Wait
+from pipeline.stream.tickets import Open
+from pipeline.wire.messages import Job
+
+
+class Evaluation:
+    """Each policy's episodes are split into one job per worker slot.
+
+    A job names the environments and seeds to use, so any idle worker can run it with the same
+    result. A population thus keeps all workers busy, and a job outlives the worker that had it.
+    """
+
+    def __init__(
+        self, session: Session, snapshots: list[Snapshot], episodes: int, seed: int, rows: bool, video: str
+    ) -> None:
+        self._session, self._seed = session, seed
+        share, extra = divmod(episodes, session.spec.workers)
+        self._shares = [
+            Job(worker, share + (worker < extra), rows, "" if worker else video)  # type: ignore[arg-type]
+            for worker in range(min(episodes, session.spec.workers))
+        ]
+        self._jobs = [(snapshot, job) for snapshot in snapshots for job in self._shares]
+        self._pending = list(reversed(range(len(self._jobs))))
+        self._running: dict[Open, int] = {}
+        self._parts: dict[int, Part] = {}
+
+    def run(self) -> list[list[Part]]:
+        """Each policy's parts."""
+        parts = self._session.wait(Wait(self._advance, self._awaited))
+        return [parts[i : i + len(self._shares)] for i in range(0, len(parts), len(self._shares))]
+
+    def _awaited(self) -> list[int]:
+        return [entry.ticket.worker for entry in self._running] or list(range(self._session.spec.workers))
+
+    def _advance(self) -> list[Part] | None:
+        session, tickets = self._session, self._session.tickets
+        for worker in range(tickets.workers):
+            entry = tickets.head(worker, "evaluate")
+            if entry is not None and entry.answer is not None:
+                tickets.take(entry)
+                if (number := self._running.pop(entry, None)) is not None:
+                    session.settle(entry)
+                    self._file(number, entry.content)
+            elif entry in self._running and not session.crew.present(worker):
+                self._file(self._running.pop(entry), None)
+        for worker in range(tickets.workers):
+            if self._pending and session.crew.present(worker) and not tickets.head(worker, "evaluate"):
+                number = self._pending.pop()
+                snapshot, job = self._jobs[number]
+                entry = tickets.issue(worker, snapshot, self._seed, job)
+                self._running[entry] = number
+                session.send(entry)
+        if len(self._parts) < len(self._jobs):
+            return None
+        return [self._parts[number] for number in range(len(self._jobs))]
+
+    def _file(self, number: int, part: Part | None) -> None:
+        if part is None:
+            self._pending.append(number)
+        else:
+            part.worker = self._jobs[number][1].worker
+            self._parts[number] = part

@@ -1,0 +1,123 @@
+"""Delivering chunks: returning permits, taking what is due, and keeping count."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from pipeline.data.chunk import Chunk
+from pipeline.policy.versions import Snapshot
+from pipeline.stream.episodes import EpisodeCounter
+from pipeline.stream.session import Session, Wait
+from pipeline.stream.stats import Stats, Tally, Timings
+from pipeline.stream.tickets import Open
+from pipeline.wire.messages import Report
+
+_RECENT_EPISODES = 100
+_REPORT_SECONDS = 0.5
+
+
+class Feed:
+    def __init__(self, session: Session, snapshot: Snapshot) -> None:
+        #: The latest published version, which the next permits are stamped with.
+        self.snapshot = snapshot
+        self.tally = Tally(_RECENT_EPISODES)
+        self.ended = False
+        self._session, self._spec, self._tickets = session, session.spec, session.tickets
+        self._tallies = [self.tally]
+        self._episodes = EpisodeCounter()
+        self._timings = Timings(self._spec.enrichers)
+        self._lags: deque[int] = deque(maxlen=self._spec.workers)
+        self._delivered = self._in_round = self._held = self._reported_steps = 0
+        self._delivered_at = self._reported_at = 0.0
+
+    def request(self, rollout: bool = False, timeout: float | None = None) -> Wait[list[Open]]:
+        """Describes the wait for the next chunk or rollout."""
+        if self._held:
+            self._timings.add_learner(perf_counter() - self._delivered_at, self._held)
+            self._held = 0
+        return Wait(partial(self._attempt, rollout), partial(self._awaited, rollout), timeout)
+
+    def deliver(self, entries: list[Open], rollout: bool = False) -> Chunk:
+        for entry in entries:
+            assert entry.answer is not None
+            part, seconds = entry.content, entry.answer.seconds
+            if self.tally.started is None:
+                making = seconds.get("environment", 0) + seconds.get("policy", 0)
+                self.tally.started = perf_counter() - making
+            episodes = self._episodes.add(part)
+            for tally in self._tallies:
+                tally.add(part.steps, episodes)
+            self._timings.add(part.worker, seconds)
+            self._lags.append(self.snapshot.version - entry.ticket.version)
+
+        self._in_round = (self._in_round + len(entries)) % self._spec.workers
+        if self.tally.steps >= (self._spec.total_steps or math.inf) and (rollout or not self._in_round):
+            self.ended = self._session.finished = True
+        if perf_counter() - self._reported_at > _REPORT_SECONDS:
+            self._session.tell(Report(self._figures()))
+            self._reported_at = perf_counter()
+
+        parts, version = [e.content for e in entries], min(e.ticket.version for e in entries)
+        chunk = Chunk(parts, self._delivered, None if rollout else parts[0].worker, version, self._spec.seed)
+        self._delivered += 1
+        self._held, self._delivered_at = len(entries), perf_counter()
+        return chunk
+
+    @contextmanager
+    def counting(self, tally: Tally) -> Iterator[None]:
+        """Also adds to `tally` what is delivered inside the block."""
+        self._tallies.append(tally)
+        try:
+            yield
+        finally:
+            self._tallies.remove(tally)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time inside the block is not the learner's."""
+        started = perf_counter()
+        yield
+        self._delivered_at += perf_counter() - started
+
+    def stats(self, tally: Tally | None = None) -> Stats:
+        return (tally or self.tally).stats(
+            policy_lag=sum(self._lags) / max(1, len(self._lags)),
+            restarts=self._session.restarts + self._session.crew.restarts,
+            in_flight=self._tickets.in_flight,
+            bottleneck=self._timings.bottleneck(),
+            worker_pids=list(self._session.crew.pids),
+        )
+
+    def _attempt(self, rollout: bool) -> list[Open] | None:
+        tickets = self._tickets
+        while True:
+            for entry in tickets.renew(self.snapshot):
+                self._session.send(entry)
+            taken = tickets.next_rollout(self._session.crew.excused()) if rollout else tickets.next_chunk()
+            for entry in taken or ():
+                self._session.settle(entry)
+            if taken or not tickets.owes:  # a void answer leaves a permit to return
+                return taken
+
+    def _awaited(self, rollout: bool) -> list[int]:
+        workers = range(self._tickets.workers) if rollout else self._tickets.candidates()
+        return [worker for worker in workers if not self._tickets.ready(worker)]
+
+    def _figures(self) -> dict[str, Any]:
+        """What `pipeline top` shows."""
+        stats = self.stats()
+        names = ("steps", "episodes", "mean_return", "mean_length", "policy_lag", "restarts", "bottleneck")
+        figures = {name: getattr(stats, name) for name in names}
+        earlier, self._reported_steps = self._reported_steps, stats.steps
+        recent = stats.steps_per_second
+        if earlier:
+            recent = (stats.steps - earlier) / (perf_counter() - self._reported_at)
+        return figures | {
+            "steps_per_second": recent,
+            "version": self.snapshot.version,
+            "seconds": {str(worker): split for worker, split in self._timings.workers.items()},
+        }

@@ -1,0 +1,185 @@
+"""The learner's connection: sends tickets, files answers, and waits."""
+
+import asyncio
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from pipeline.data.errors import BadMessage, Refused, WorkerError
+from pipeline.data.spec import Spec
+from pipeline.policy.versions import Snapshot
+from pipeline.stream.crew import Crew
+from pipeline.stream.tickets import Open, Tickets
+from pipeline.wire import segments
+from pipeline.wire.codec import Body
+from pipeline.wire.layout import chunk_schema, full_layout
+from pipeline.wire.link import PATIENCE, Link, new_token
+from pipeline.wire.messages import VIDEO, Answer, Message, Roster, Stop, Weights, Welcome
+from pipeline.wire.parts import read_part
+
+log = logging.getLogger("pipeline")
+T = TypeVar("T")
+
+_SLICE = 0.1  # how soon a wait notices news that does not come over the socket
+
+
+@dataclass
+class Wait(Generic[T]):
+    #: The result, or None if it is not there yet.
+    attempt: Callable[[], T | None]
+    #: The workers that could end the wait.
+    awaited: Callable[[], Iterable[int]]
+    timeout: float | None = None
+    since: float = field(default_factory=time.monotonic)
+    patience: float = PATIENCE
+
+
+class Session:
+    """Works only when called: ZeroMQ's own thread receives while the learner trains."""
+
+    def __init__(self, spec: Spec, endpoint: str, crew: Crew, insecure: bool) -> None:
+        self.spec, self.crew = spec, crew
+        host = segments.host() if endpoint.startswith("ipc://") else ""
+        strict = spec.order == "strict"
+        self.tickets = Tickets(new_token(), spec.workers, spec.prefetch, strict, spec.seed, host)
+        #: Whether closing tells the other processes to exit.
+        self.finished = False
+        self.restarts = 0
+        self._link = Link(endpoint, "learner", spec.terms(), insecure)
+        self._link.hello.claim = True
+        self._segments = segments.Reader(spec.prefetch)
+        self._sent_version: int | None = None
+        self._ended: Exception | None = None
+        self._lock = threading.RLock()  # only so that another thread can close
+        self._pid = os.getpid()
+
+    def send(self, entry: Open) -> None:
+        if not self._link.welcomed:
+            return  # it will be replayed
+        snapshot: Snapshot = entry.snapshot
+        if snapshot.version != self._sent_version:
+            weights = Weights(self.tickets.run, snapshot.version, snapshot.settings)
+            self._link.send(weights, [snapshot.tensors.numpy(force=True)])
+            self._sent_version = snapshot.version
+        self._link.send(entry.ticket)
+
+    def tell(self, message: Message) -> None:
+        self._link.send(message)
+
+    def wait(self, wait: Wait[T]) -> T:
+        while (result := self._try(wait, blocking=True)) is None:
+            pass
+        return result
+
+    async def wait_async(self, wait: Wait[T]) -> T:
+        await asyncio.sleep(0)  # other tasks get a turn even if chunks are always ready
+        while (result := self._try(wait, blocking=False)) is None:
+            await self._link.wait_async(_SLICE)
+        return result
+
+    def settle(self, entry: Open) -> None:
+        """Reports what happened in user code while this entry was being filled."""
+        assert entry.answer is not None
+        for report in entry.answer.restarts:
+            self.restarts += 1
+            log.warning("Restarted after an exception in %s", report)
+        if entry.answer.error is not None:
+            raise WorkerError(entry.answer.error)
+
+    def check_open(self) -> None:
+        if self._ended is not None:
+            raise self._ended.with_traceback(None)
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return  # a forked copy owns nothing
+        self._ended = RuntimeError("The stream is closed.")
+        with self._lock:
+            try:
+                if self.finished:
+                    self._link.send(Stop())
+                self._link.close(linger=2 if self.finished else 0)
+                self.tickets.drop()
+                self._segments.close()
+            finally:
+                self.crew.close()
+
+    def _try(self, wait: Wait[T], blocking: bool) -> T | None:
+        self.check_open()
+        with self._lock:
+            self.check_open()
+            try:
+                self._receive()
+                if (result := wait.attempt()) is None or self.crew.failures:
+                    self._check_crew(wait, stuck=result is None)
+                if result is None:
+                    seconds = self._check_time(wait)
+                    if blocking:
+                        self._link.wait(seconds)
+                return result
+            except (WorkerError, Refused) as error:
+                self._ended = error
+                raise
+            except TimeoutError:
+                raise
+            except BaseException:
+                self._link.reconnect()  # Ctrl-C may have cut a message short; ask for it again
+                raise
+
+    def _receive(self) -> None:
+        for message, body in self._link.receive():
+            if isinstance(message, Answer):
+                self.tickets.accept(message, partial(self._read, message, body))
+            elif isinstance(message, Roster):
+                self.crew.update(message)
+                self.tickets.widen(len(message.workers))
+            elif isinstance(message, Welcome):
+                self._sent_version = None
+                for entry in self.tickets.unanswered():
+                    self.send(entry)
+
+    def _read(self, answer: Answer, body: Body) -> Any:
+        if answer.lane == "train":
+            self._link.hello.layout = self._link.hello.layout or full_layout(answer)
+        else:
+            try:
+                layout = tuple(column for column in full_layout(answer) if column[0] != VIDEO)
+                chunk_schema(layout, None, self.spec.frame_stack)
+            except BadMessage as error:
+                raise WorkerError(f"worker {answer.worker} sent a bad evaluation: {error}") from None
+        return read_part(answer, body, self.spec, self._segments, keep=True)
+
+    def _check_crew(self, wait: Wait[Any], stuck: bool) -> None:
+        """A lost worker's chunks that have arrived are delivered before its error."""
+        for slot, reason in list(self.crew.failures.items()):
+            if stuck and (slot is None or not self.tickets.ready(slot) or slot in wait.awaited()):
+                raise WorkerError(reason)
+            if self.spec.order == "arrival" and not (slot is not None and self.tickets.ready(slot)):
+                self._ended = WorkerError(reason)  # others could keep the learner busy for ever
+        if stuck and self._link.welcomed:
+            self.crew.check_vacancies(list(wait.awaited()), wait.since)
+
+    def _check_time(self, wait: Wait[Any]) -> float:
+        """How long to sleep before the next attempt."""
+        waited = time.monotonic() - wait.since
+        if wait.timeout is not None and waited >= wait.timeout:
+            raise TimeoutError(f"Waited {wait.timeout:g} s for {self._describe(wait)}.")
+        if waited > wait.patience:
+            wait.patience *= 2
+            log.warning("The learner has waited %.0f s for %s.", waited, self._describe(wait))
+        return _SLICE if wait.timeout is None else min(_SLICE, wait.timeout - waited)
+
+    def _describe(self, wait: Wait[Any]) -> str:
+        awaited = list(wait.awaited())
+        names = [f"worker {w}" + ("" if self.crew.present(w) else " (not connected)") for w in awaited[:8]]
+        text = ", ".join(names) + (f" and {len(awaited) - 8} more" if len(awaited) > 8 else "")
+        if not self._link.welcomed:
+            return f"the collector at {self._link.endpoint}, and through it {text or 'a worker'}"
+        if self.spec.enrichers and self.spec.enrichments:
+            return f"{text} or an enricher ({self.crew.roster.enrichers} connected)"
+        return text or "a worker to connect"

@@ -1,0 +1,123 @@
+"""Counting what has been delivered."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pipeline.stream.episodes import Episode as Episode
+from pipeline.stream.episodes import records
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A summary of delivered experience.
+
+    Attributes:
+        steps: Real transitions.
+        episodes: Finished episodes. Each agent's counts as one.
+        mean_return: Over `records`, in raw rewards. NaN if there are none.
+        mean_length: Over `records`.
+        records: The last 100 episodes; from `collect` and `evaluate`, all of theirs.
+        ids: The rows added to a buffer.
+        steps_per_second: From the start of the first chunk until now.
+        episodes_per_second: Over the same time.
+        policy_lag: How many versions old the last round of chunks was on delivery, on average.
+        restarts: Of workers, enrichers and the collector.
+        in_flight: Chunks that have been asked for and not yet delivered.
+        bottleneck: "environment", "policy", "enricher" or "learner": the one that has lately
+            taken the most time per chunk. None before the first chunk.
+        worker_pids: The process in each worker slot.
+    """
+
+    steps: int
+    episodes: int
+    mean_return: float
+    mean_length: float
+    records: tuple[Episode, ...] = field(repr=False)
+    ids: Sequence[int] = field(repr=False)
+    steps_per_second: float
+    episodes_per_second: float
+    policy_lag: float
+    restarts: int
+    in_flight: int
+    bottleneck: str | None
+    worker_pids: list[int | None]
+
+
+class Tally:
+    """Adds up steps and episodes, keeping at least the `recent` last episodes."""
+
+    def __init__(self, recent: float = math.inf, started: float | None = None) -> None:
+        self.steps = self.episodes = 0
+        self.ids: Sequence[int] = range(0)
+        self.started = started
+        self._recent, self._held = recent, 0
+        self._rows: deque[np.ndarray] = deque()
+
+    def add(self, steps: int, episodes: np.ndarray) -> None:
+        self.steps += steps
+        if len(episodes):
+            self.episodes += len(episodes)
+            self._held += len(episodes)
+            self._rows.append(episodes)
+            while self._held - len(self._rows[0]) >= self._recent:
+                self._held -= len(self._rows.popleft())
+
+    def stats(self, **of_stream: Any) -> Stats:
+        rows = np.concatenate([np.zeros((0, 4)), *self._rows])
+        rows = rows[len(rows) - int(min(len(rows), self._recent)) :]
+        mean_return, mean_length = rows[:, :2].mean(axis=0) if len(rows) else (math.nan, math.nan)
+        seconds = math.inf if self.started is None else time.perf_counter() - self.started
+        return Stats(
+            steps=self.steps,
+            episodes=self.episodes,
+            mean_return=float(mean_return),
+            mean_length=float(mean_length),
+            records=records(rows),
+            ids=self.ids,
+            steps_per_second=self.steps / seconds,
+            episodes_per_second=self.episodes / seconds,
+            **of_stream,
+        )
+
+
+class Timings:
+    """Where the time of each worker, and of the learner, has lately gone."""
+
+    _KEEP = 0.75  # of the running average, at each of a worker's chunks
+
+    def __init__(self, enrichers: int) -> None:
+        self.workers: dict[int, dict[str, float]] = {}
+        self._enrichers = enrichers
+        self._learner: deque[tuple[float, int]] = deque()
+
+    def add(self, worker: int, seconds: dict[str, float]) -> None:
+        average = self.workers.setdefault(worker, {})
+        for name in ("environment", "policy", "enricher", "waiting"):
+            now = seconds.get(name, 0.0)
+            average[name] = now + self._KEEP * (average.get(name, now) - now)
+
+    def add_learner(self, seconds: float, chunks: int) -> None:
+        """The time between delivering these chunks and being asked for more."""
+        self._learner.append((seconds, chunks))
+        if len(self._learner) > 4 * len(self.workers):
+            self._learner.popleft()
+
+    def bottleneck(self) -> str | None:
+        if not self.workers:
+            return None
+        count = len(self.workers)
+        lanes = {"environment": count, "policy": count, "enricher": self._enrichers or count}
+        cost = {
+            name: sum(split[name] for split in self.workers.values()) / count / parallel
+            for name, parallel in lanes.items()
+        }
+        if self._learner:
+            seconds, chunks = map(sum, zip(*self._learner, strict=True))
+            cost["learner"] = seconds / chunks
+        return max(cost, key=cost.__getitem__)

@@ -1,0 +1,1 @@
+"""How processes talk: messages, their encoding, sockets, keys and shared memory."""

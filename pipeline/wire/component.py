@@ -1,0 +1,43 @@
+"""What the collector, workers and enrichers have in common."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from pipeline.data.spec import Spec
+from pipeline.wire import sockets
+from pipeline.wire.codec import Body
+from pipeline.wire.link import Link
+from pipeline.wire.messages import Message, Role, Weights
+
+
+class Run(Protocol):
+    """A worker's or an enricher's state in one learner's run."""
+
+    def handle(self, message: Message, body: Body) -> tuple[Message, Body] | None: ...
+    def close(self) -> None: ...
+
+
+class Component:
+    def __init__(self, spec: Spec, endpoint: str, *, insecure: bool = False) -> None:
+        if not isinstance(spec, Spec):
+            raise TypeError(f"{type(self).__name__} takes a pl.Spec, not {spec!r:.80}.")
+        sockets.ipc_path(endpoint)
+        self.spec, self.endpoint, self.insecure = spec, endpoint, insecure
+
+    def _serve(self, role: Role, slot: int | None, new_run: Callable[[bool], Run]) -> None:
+        """Answers the collector until it says to stop. `new_run` is told if it is the first."""
+        with Link(self.endpoint, role, self.spec.terms(), self.insecure) as link:
+            link.hello.slot, link.hello.claim = slot, slot is not None
+            run, current = None, None
+            try:
+                for message, body in link.messages():
+                    # Another learner, or our slot was taken while we were cut off.
+                    if isinstance(message, Weights) and current != (message.run, link.hello.slot):
+                        if run:
+                            run.close()
+                        run, current = new_run(run is None), (message.run, link.hello.slot)
+                    if run and (reply := run.handle(message, body)):
+                        link.send(*reply)
+            finally:
+                if run:
+                    run.close()

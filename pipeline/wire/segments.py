@@ -1,0 +1,173 @@
+"""Large columns in shared memory, between processes on one Linux host.
+
+A segment is an anonymous file (memfd), so it is not limited by /dev/shm and the kernel frees it
+with its last user, however they exit. Readers open it through /proc, and only if its name and
+seals show it to be a segment of their run.
+
+A worker writes to a segment again only when its permit has come back and its first word is zero.
+That word counts the learner's live views, so a chunk that is kept is never overwritten.
+"""
+
+import fcntl
+import functools
+import os
+import weakref
+from collections import OrderedDict
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from pipeline.data.schema import Columns
+from pipeline.wire.layout import offsets, views
+from pipeline.wire.messages import Handle, Layout, Ticket
+
+#: Smaller columns are quicker to send than to share.
+MIN_BYTES = 2**18
+_HEADER = 64
+_SPARE = 3  # beyond `prefetch`: one being written, one being read, and the one read before
+
+
+@functools.cache
+def host() -> str:
+    """Equal in processes that can open each other's segments; "" where there are none."""
+    if not hasattr(os, "memfd_create"):
+        return ""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.geteuid()}"
+
+
+@dataclass
+class _Segment:
+    handle: Handle
+    memory: np.ndarray
+    #: The ticket whose chunk it holds.
+    index: int
+
+
+class Writer:
+    """A worker's segments in one run."""
+
+    def __init__(self, prefetch: int) -> None:
+        self._most = prefetch + _SPARE
+        self._segments: list[_Segment] = []
+
+    def take(self, layout: Layout, ticket: Ticket) -> tuple[Handle, Columns]:
+        """Empty columns to fill for this ticket."""
+        returned = [s for s in self._segments if s.index < ticket.floor or s.index == ticket.index]
+        free = [s for s in returned if s.handle.layout == layout and not _views(s.memory)[0]]
+        if free:
+            segment = max(free, key=lambda s: s.index)  # the most likely to be in cache
+            segment.index = ticket.index
+        else:
+            if returned and len(self._segments) >= self._most:
+                self._drop(min(returned, key=lambda s: s.index))
+            segment = self._create(layout, ticket)
+        return segment.handle, views(layout, segment.memory[_HEADER:])
+
+    def close(self) -> None:
+        while self._segments:
+            self._drop(self._segments[0])
+
+    def _create(self, layout: Layout, ticket: Ticket) -> _Segment:
+        serial, size = next(_serials), _HEADER + offsets(layout)[-1]
+        fd = os.memfd_create(_name(ticket.run, serial), os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            os.posix_fallocate(fd, 0, size)
+            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            memory = _map(fd, size)
+        except BaseException:
+            os.close(fd)
+            raise
+        handle = Handle(host(), os.getpid(), fd, serial, layout)
+        self._segments.append(_Segment(handle, memory, ticket.index))
+        return self._segments[-1]
+
+    def _drop(self, segment: _Segment) -> None:
+        self._segments = [s for s in self._segments if s is not segment]
+        os.close(segment.handle.fd)
+
+
+class Reader:
+    """Opens workers' segments, and keeps the latest few of each worker mapped."""
+
+    def __init__(self, prefetch: int) -> None:
+        self._most = prefetch + _SPARE
+        self._mapped: dict[int, OrderedDict[tuple[int, int, int], np.ndarray]] = {}
+
+    def open(self, handle: Handle, run: int, worker: int, keep: bool) -> Columns | None:
+        """The handle's columns, or None if it names no live segment of this run.
+
+        They stay as they are until the permit returns or, with `keep`, for as long as they exist.
+        """
+        if handle.host != host():
+            raise ValueError(
+                "A worker shares memory with the learner, but this process is another user's or "
+                "in another container. Run it beside them, or use a tcp endpoint."
+            )
+        size, key = _HEADER + offsets(handle.layout)[-1], (run, handle.pid, handle.serial)
+        mapped = self._mapped.setdefault(worker, OrderedDict())
+        path, name = f"/proc/{handle.pid}/fd/{handle.fd}", _name(run, handle.serial)
+        try:
+            # Also for a mapped segment, so that a dead worker's chunks stop without a gap.
+            _check_name(path, name)
+            if key not in mapped or len(mapped[key]) < size:
+                mapped[key] = _map_foreign(path, name, size)
+        except OSError:
+            return None
+        mapped.move_to_end(key)
+        if len(mapped) > self._most:
+            mapped.popitem(last=False)
+        # Through a memoryview, so that every column keeps this array alive and not its base.
+        memory = np.frombuffer(memoryview(mapped[key][_HEADER:]).toreadonly(), np.uint8)  # type: ignore[arg-type]
+        if keep:
+            counter = _views(mapped[key])
+            counter += 1
+            weakref.finalize(memory, _release, counter, os.getpid()).atexit = False
+        return views(handle.layout, memory)
+
+    def close(self) -> None:
+        self._mapped.clear()
+
+
+_serials = count()
+
+
+def _name(run: int, serial: int) -> str:
+    return f"pipeline-{run}-{serial}"
+
+
+def _views(memory: np.ndarray) -> np.ndarray:
+    return memory[:8].view(np.int64)
+
+
+def _release(counter: np.ndarray, pid: int) -> None:
+    if os.getpid() == pid:  # a forked copy of the learner does not speak for it
+        counter -= 1
+
+
+def _check_name(path: str, name: str) -> None:
+    if os.readlink(path) != f"/memfd:{name} (deleted)":
+        raise FileNotFoundError(path)
+
+
+def _map_foreign(path: str, name: str, size: int) -> np.ndarray:
+    fd = os.open(path, os.O_PATH)  # pins the file without opening it, while it is checked
+    try:
+        pinned = f"/proc/self/fd/{fd}"
+        _check_name(pinned, name)
+        with open(pinned, "rb") as file:
+            sealed = fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+        if not sealed or os.fstat(fd).st_size < size:
+            raise FileNotFoundError(path)
+        return _map(fd, size)
+    finally:
+        os.close(fd)
+
+
+def _map(fd: int, size: int) -> np.ndarray:
+    """Unlike `mmap`, this holds no descriptor, so users can keep any number of chunks."""
+    path = f"/proc/self/fd/{fd}"
+    return torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu").numpy()

@@ -1,0 +1,1 @@
+"""The worker: steps environments under a policy and answers each ticket with a chunk."""

@@ -1,0 +1,82 @@
+"""PettingZoo parallel envs, with a column for each possible agent."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.part import REWARD, VALID
+from pipeline.data.schema import Columns, scalar
+from pipeline.data.tensors import aligned_copy
+from pipeline.policy.pulse import CALLS, ENV, Pulse
+from pipeline.worker.envs.base import Envs
+from pipeline.worker.tape import Tape
+
+
+class AgentEnvs(Envs):
+    """An absent agent's rows are invalid. The policy sees some real observation there."""
+
+    def __init__(self, envs: list[Any], info: Mapping[str, Any], pulse: Pulse) -> None:
+        self._names = list(envs[0].possible_agents)
+        self.agents = len(self._names)
+        spaces = _spaces(envs[0], self._names[0])
+        for env in envs:
+            if list(env.possible_agents) != self._names:
+                raise ValueError("Every environment must have the same possible_agents.")
+            for name in self._names:
+                if _spaces(env, name) != spaces:
+                    raise ValueError(
+                        f"Agent {name!r} has the spaces {_spaces(env, name)}, but {self._names[0]!r} "
+                        f"has {spaces}. One policy needs equal spaces: pad them in a wrapper."
+                    )
+        super().__init__(envs, len(envs) * self.agents, *spaces, info, pulse)
+        self._obs = self._blank()
+        self._finished = np.zeros(len(envs), np.bool_)
+
+    def reset(self, seeds: list[int]) -> Columns:
+        with self.pulse:
+            for i in range(len(self.envs)):
+                self.pulse.cells[ENV] = i
+                self._reset(i, seeds[i])
+        return {path: aligned_copy(array) for path, array in self._obs.items()}
+
+    def step(self, actions: Columns, tape: Tape, t: int) -> Columns:
+        each, infos = self._each(actions), self._blank_info()
+        with self.pulse:
+            for i, env in enumerate(self.envs):
+                self.pulse.cells[ENV] = i
+                columns = dict(zip(self._names, range(i * self.agents, self.width), strict=False))
+                acting = {name: each[columns[name]] for name in env.agents}
+                obs, rewards, terminated, truncated, info = env.step(dict(acting))
+                for name, e in columns.items():
+                    if name not in acting:
+                        tape.columns[VALID][t, e] = False
+                    else:
+                        tape.columns[REWARD][t, e] = scalar(rewards[name])
+                        self._put_info(infos, e, info.get(name, {}))
+                        if terminated[name] or truncated[name] or name not in env.agents:
+                            cut_short = truncated[name] or not terminated[name]
+                            tape.end(t, e, terminated[name], cut_short, self._leaves(obs[name]))
+                    if name in env.agents:
+                        self._put(self._obs, e, obs[name])
+                self._finished[i] = not env.agents
+                if not env.agents:
+                    self.pulse.cells[CALLS] += 2
+                    self._reset(i, None)
+        tape.write(t, infos)
+        return {path: aligned_copy(array) for path, array in self._obs.items()}
+
+    def finished(self, tape: Tape, t: int) -> np.ndarray:
+        return self._finished
+
+    def _reset(self, i: int, seed: int | None) -> None:
+        env = self.envs[i]
+        obs, _ = env.reset(seed=seed)
+        if not env.agents:
+            raise ValueError("reset left the environment without agents.")
+        for e, name in enumerate(self._names, i * self.agents):
+            self._put(self._obs, e, obs[name if name in env.agents else env.agents[0]])
+
+
+def _spaces(env: Any, name: Any) -> tuple[Any, Any]:
+    return env.observation_space(name), env.action_space(name)

@@ -1,0 +1,107 @@
+"""One vector env as a worker's engine, in any of Gymnasium's three autoreset modes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID
+from pipeline.data.schema import Columns, Leaf, as_array, conform
+from pipeline.data.tree import unflatten
+from pipeline.policy.pulse import Pulse
+from pipeline.policy.versions import Settings, configure
+from pipeline.worker.envs.base import Envs, find_method
+from pipeline.worker.tape import Tape
+
+_ENVPOOL_DEFAULT_SEED = 42
+
+
+class VectorEnvs(Envs):
+    def __init__(self, envs: list[Any], info: Mapping[str, Any], pulse: Pulse) -> None:
+        (env,) = envs
+        spaces = env.single_observation_space, env.single_action_space
+        super().__init__(envs, env.num_envs, *spaces, info, pulse)
+        # ale-py writes its mode into a metadata dict that all vector envs share.
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._is_pool = type(env).__name__.endswith("EnvPool")
+        if self._is_pool and env.is_async:
+            raise ValueError("EnvPool must step all its environments together: omit batch_size.")
+        self._seed_pool = self._is_pool and env.config["seed"] == _ENVPOOL_DEFAULT_SEED
+
+    def reset(self, seeds: list[int]) -> Columns:
+        env = self.envs[0]
+        # Native envs take one seed, as a C int, and count up from it.
+        seed: Any = seeds if isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv)) else seeds[0] >> 2
+        if self._seed_pool:  # EnvPool is seeded when built, and by default all workers alike
+            config = type(env.spec).gen_config(**{**env.config, "seed": seed})
+            env.close()
+            env = self.envs[0] = type(env)(type(env.spec)(config))
+        self._resetting = np.zeros(self.width, np.bool_)
+        with self.pulse:
+            return self._copy(env.reset(seed=None if self._is_pool else seed)[0])
+
+    def step(self, actions: Columns, tape: Tape, t: int) -> Columns:
+        env, legal = self.envs[0], unflatten(self._legal(actions), 1)
+        with self.pulse:
+            obs, reward, terminated, truncated, info = env.step(legal)
+        batch = self._copy(obs)
+        for path, values in ((REWARD, reward), (TERMINATED, terminated), (TRUNCATED, truncated)):
+            tape.columns[path][t] = as_array(values, path).reshape(self.width)
+        if self._info:
+            tape.write(t, self._info_columns(info))
+
+        if self._mode is AutoresetMode.NEXT_STEP:
+            valid = np.logical_not(self._resetting, out=tape.columns[VALID][t])
+            tape.columns[TERMINATED][t] &= valid
+            tape.columns[TRUNCATED][t] &= valid
+            self._resetting = tape.done(t)
+            return batch
+
+        done = tape.done(t)
+        for e in done.nonzero()[0].tolist():
+            if self._mode is AutoresetMode.SAME_STEP:
+                last = self._leaves(info["final_obs"][e])
+            else:
+                last = {path: array[e] for path, array in batch.items()}
+            tape.end(t, e, tape.columns[TERMINATED][t, e], tape.columns[TRUNCATED][t, e], last)
+        if self._mode is AutoresetMode.DISABLED and done.any():
+            with self.pulse:
+                obs = env.reset(options={"reset_mask": done.copy()})[0]
+            for path, array in self._leaves(obs, (self.width,)).items():
+                batch[path][done] = array[done]
+        return batch
+
+    def configure(self, settings: Settings) -> None:
+        super().configure(settings)
+        inner = self.envs[0].unwrapped
+        if isinstance(inner, SyncVectorEnv):
+            for env in inner.envs:
+                configure(find_method(env, "configure"), settings)
+        elif isinstance(inner, AsyncVectorEnv) and all(inner.call("has_wrapper_attr", "configure")):
+            inner.call("configure", **settings)
+
+    def render(self) -> Any:
+        pictures = super().render()
+        return None if pictures is None else pictures[0]
+
+    def _copy(self, obs: Any) -> Columns:
+        batch = self._blank()
+        for path, array in self._leaves(obs, (self.width,)).items():
+            batch[path][...] = array
+        return batch
+
+    def _info_columns(self, info: Mapping[str, Any]) -> Columns:
+        """Where an environment was reset in this step, the step's own info is in `final_info`."""
+        batch = self._blank_info()
+        everywhere = np.ones(self.width, np.bool_)
+        ended = info.get("_final_info", ~everywhere)
+        for source, rows in ((info, ~ended), (info.get("final_info", {}), ended)):
+            for key, default in self._info.items():
+                if key in source and (given := rows & source.get(f"_{key}", everywhere)).any():
+                    values = source[key][given]
+                    values = values.tolist() if values.dtype == object else values
+                    like = Leaf(default.dtype, (len(values), *default.shape))
+                    batch[(key,)][given] = conform(values, like, ("info", key), "its default")
+        return batch

@@ -1,0 +1,84 @@
+"""The rollout loop: observe, act, step."""
+
+from time import perf_counter
+
+import numpy as np
+
+from pipeline.data.part import CUT, VALID
+from pipeline.data.schema import DTYPE_NAMES, Columns
+from pipeline.data.tensors import aligned_copy
+from pipeline.policy.actor import Actor
+from pipeline.policy.randomness import Use, seed_globals, seeds
+from pipeline.policy.versions import LoadedPolicy
+from pipeline.wire.messages import Layout
+from pipeline.worker.envs.base import Envs
+from pipeline.worker.tape import Tape
+
+
+class Runner:
+    """One unbroken stretch of experience, from a seeded reset onwards."""
+
+    def __init__(
+        self,
+        envs: Envs,
+        loaded: LoadedPolicy,
+        frame_stack: int | None,
+        seed: int,
+        use: Use,
+        key: tuple[int, ...],
+    ) -> None:
+        own, sampling, *env_seeds = seeds(seed, use, *key, n=2 + envs.width)
+        seed_globals(own, loaded.device)
+        self._envs, self._frame_stack = envs, frame_stack
+        self._obs = envs.reset(env_seeds)
+        self._actor = Actor(loaded, envs.action_space, envs.width, sampling)
+        self._stacks = {
+            path: np.repeat(frame[:, None], frame_stack, axis=1)
+            for path, frame in self._obs.items()
+            if frame_stack
+        }
+        self.seconds = {"environment": 0.0, "policy": 0.0}
+
+    def frames_layout(self, steps: int) -> Layout:
+        """The storage that a tape of this length needs for its observations."""
+        rows = (steps + (self._frame_stack or 1), self._envs.width)
+        return tuple(
+            (path, DTYPE_NAMES[dtype], rows + shape)
+            for path, (dtype, shape) in self._envs.obs_schema.items()
+        )
+
+    def begin(self, frames: Columns) -> Tape:
+        tape = Tape(frames, self._frame_stack)
+        for path, stack in self._stacks.items():
+            frames[path][: tape.history] = stack[:, :-1].swapaxes(0, 1)
+        self._record(tape, 0)
+        self.seconds = dict.fromkeys(self.seconds, 0.0)
+        return tape
+
+    def step(self, tape: Tape, t: int) -> None:
+        started = perf_counter()
+        seen = self._obs  # already on the tape, so the policy may keep or change it
+        if self._stacks:
+            seen = {path: aligned_copy(stack) for path, stack in self._stacks.items()}
+        actions, extras = self._actor.act(seen)
+        tape.write(t, actions | extras)
+        acted = perf_counter()
+
+        self._obs = self._envs.step(actions, tape, t)
+        self._record(tape, t + 1)
+        if self._stacks:
+            self._push(fresh=tape.columns[CUT][t] | ~tape.columns[VALID][t])
+        if self._actor.recurrent:
+            self._actor.forget(tape.done(t) | ~tape.columns[VALID][t])
+        self.seconds["policy"] += acted - started
+        self.seconds["environment"] += perf_counter() - acted
+
+    def _record(self, tape: Tape, t: int) -> None:
+        for path, frame in self._obs.items():
+            tape.frames[path][tape.history + t] = frame
+
+    def _push(self, fresh: np.ndarray) -> None:
+        for path, stack in self._stacks.items():
+            frame = self._obs[path][:, None]
+            stack = self._stacks[path] = np.concatenate([stack[:, 1:], frame], axis=1)
+            stack[fresh] = frame[fresh]

@@ -1,0 +1,129 @@
+"""The worker process."""
+
+from contextlib import ExitStack
+from functools import partial
+from time import perf_counter
+
+from pipeline.data.schema import Columns
+from pipeline.policy.enriching import enrich
+from pipeline.policy.pulse import RESTARTS, Pulse
+from pipeline.policy.randomness import Use, seed_globals, seeds
+from pipeline.policy.usercode import UserCode, hosting
+from pipeline.policy.versions import LoadedPolicy, Settings
+from pipeline.wire import segments
+from pipeline.wire.codec import Body
+from pipeline.wire.component import Component
+from pipeline.wire.layout import allocate, join, offsets, pack
+from pipeline.wire.link import new_token
+from pipeline.wire.messages import Handle, Job, Message, Ticket, Weights
+from pipeline.worker.envs.base import Envs
+from pipeline.worker.envs.build import open_envs
+from pipeline.worker.evaluation import evaluate
+from pipeline.worker.outbox import Outbox, Reply
+from pipeline.worker.runner import Runner
+
+
+class Worker(Component):
+    """Steps the spec's environments under its policy, and makes one chunk for each ticket."""
+
+    def run(self, *, slot: int | None = None, pulse: Pulse | None = None) -> None:
+        """Serves one learner after another, until a stream reaches its `total_steps`.
+
+        It takes a vacant slot or, given `slot`, replaces whoever holds that one. It takes over the
+        process: its random state and torch's threads. Raises `Refused` if the collector turns it
+        away. A supervisor passes the `pulse` that it watches.
+        """
+        with hosting(self.spec, "worker", pulse) as new_code:
+            self._serve("worker", slot, lambda first: _Run(new_code(first)))
+
+
+class _Run:
+    def __init__(self, code: UserCode) -> None:
+        self._code, self._spec = code, code.spec
+        self._outbox = Outbox()
+        self._segments = segments.Writer(code.spec.prefetch)
+        self._closing = ExitStack()
+        self._envs: Envs | None = None
+        self._configured: Settings = {}
+        self._epoch: int | None = None
+        self._failure: str | None = None
+        self._rested = perf_counter()
+
+    def handle(self, message: Message, body: Body) -> Reply | None:
+        if isinstance(message, Weights):
+            self._code.receive(message.version, join(body), message.settings)
+        elif isinstance(message, Ticket):
+            return self._outbox.answer(message, self._fill)
+        return None
+
+    def close(self) -> None:
+        self._start_over()
+        self._segments.close()
+
+    def _start_over(self) -> None:
+        self._envs, self._epoch, self._configured = None, None, {}
+        self._code.forget_policy()
+        self._closing.close()
+
+    def _fill(self, ticket: Ticket) -> Reply:
+        if job := ticket.job:
+            work = partial(self._evaluate, ticket, job)
+            outcome = self._code.attempt(job.worker, work, lambda: None, evaluating=True)
+        elif self._failure is None:
+            outcome = self._code.attempt(ticket.worker, partial(self._roll_out, ticket), self._start_over)
+            self._failure = outcome.error
+        else:
+            return ticket.answer(error=self._failure), ()
+        answer, body = outcome.result or (ticket.answer(error=outcome.error), ())
+        answer.restarts = outcome.restarts
+        return answer, body
+
+    def _evaluate(self, ticket: Ticket, job: Job) -> Reply:
+        layout, body = pack(evaluate(self._code, job, ticket.seed))
+        return ticket.answer(layout=layout), body
+
+    def _roll_out(self, ticket: Ticket) -> Reply:
+        spec, waited = self._spec, perf_counter() - self._rested
+        loaded = self._prepare(ticket)
+        shared, frames = self._storage(ticket)
+        tape = self._runner.begin(frames)
+        for t in range(spec.horizon):
+            self._runner.step(tape, t)
+        part = tape.part(spec.horizon, ticket.worker)
+        columns, seconds = part.to_wire(), self._runner.seconds | {"waiting": waited}
+        if spec.enrichments and not spec.enrichers:
+            started = perf_counter()
+            columns |= enrich(spec, loaded, part, ticket.seed, ticket.age)
+            seconds["enricher"] = perf_counter() - started
+        if shared:
+            columns = {path: array for path, array in columns.items() if path not in frames}
+        layout, body = pack(columns)
+        answer = ticket.answer(layout=layout, shared=shared, seconds=seconds)
+        answer.incarnation, answer.sequence = self._incarnation, self._sequence
+        self._sequence += 1
+        self._rested = perf_counter()
+        return answer, body
+
+    def _prepare(self, ticket: Ticket) -> LoadedPolicy:
+        """Brings the policy and the environments to the state that the ticket names."""
+        code, spec = self._code, self._spec
+        loaded = code.policy()
+        # A successor starts at a later ticket or after more restarts, so it repeats nothing.
+        key = (ticket.worker, ticket.age, 0 if self._envs else code.pulse.cells[RESTARTS])
+        if self._envs is None:
+            seed_globals(seeds(ticket.seed, Use.BUILDING, *key)[0], loaded.device)
+            self._envs = self._closing.enter_context(open_envs(spec, spec.envs_per_worker, code.pulse))
+        if code.settings != self._configured:
+            self._envs.configure(code.settings)
+            self._configured = code.settings
+        if ticket.epoch != self._epoch:
+            self._runner = Runner(self._envs, loaded, spec.frame_stack, ticket.seed, Use.ACTING, key)
+            self._epoch, self._incarnation, self._sequence = ticket.epoch, new_token(), 0
+        return loaded
+
+    def _storage(self, ticket: Ticket) -> tuple[Handle | None, Columns]:
+        """Room for the observations: shared with the learner if they are large and it is near."""
+        layout = self._runner.frames_layout(self._spec.horizon)
+        if offsets(layout)[-1] >= segments.MIN_BYTES and ticket.host and ticket.host == segments.host():
+            return self._segments.take(layout, ticket)
+        return None, allocate(layout)
