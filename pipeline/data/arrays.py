@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.data.kernel import kernel
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID, Part
-from pipeline.data.schema import Columns, as_array, check_names, differences
-from pipeline.data.tree import Path, flatten, rename, show
+from pipeline.data.schema import Columns, Leaf, Schema, as_array, check_names, differences
+from pipeline.data.tree import flatten, rename, show
 
 _SCALARS = {REWARD: np.float32, TERMINATED: np.bool_, TRUNCATED: np.bool_, VALID: np.bool_}
 
@@ -26,7 +27,8 @@ def part_from_arrays(given: dict[str, Any], after: Part | None) -> Part:
 
     obs = {path: array for path, array in arrays.items() if path[0] == "obs"}
     next_obs = {rename(path, "obs"): x for path, x in arrays.items() if path[0] == "next_obs"}
-    if different := differences(_described(next_obs), _described(obs), "obs"):
+    if _kinds(next_obs) != _kinds(obs):
+        different = differences(_kinds(next_obs), _kinds(obs), "obs")
         raise ValueError(f"next_obs must be like obs. In next_obs, {different}.")
     columns: Columns = {
         path: array.reshape(shape).astype(_SCALARS[path], "C") if path in _SCALARS else array.copy()
@@ -44,7 +46,7 @@ def part_from_arrays(given: dict[str, Any], after: Part | None) -> Part:
     finals = {path: np.ascontiguousarray(next_obs[path][cut]) for path in obs}
     part = Part(columns, frames, cut, finals, key=object())
     if after is not None:
-        if after.cut.shape[1] != shape[1] or differences(part.schema, after.schema, ""):
+        if after.cut.shape[1] != shape[1] or part.schema != after.schema:
             raise ValueError("`after` has other columns or environments, so it is not continued.")
         part.follows = after.key
         moved = [_differs(frames[path][:1], after.frames[path][-1:]) for path in obs]
@@ -52,11 +54,23 @@ def part_from_arrays(given: dict[str, Any], after: Part | None) -> Part:
     return part
 
 
-def _described(columns: Columns) -> dict[Path, str]:
-    return {path: f"{array.dtype}{list(array.shape)}" for path, array in columns.items()}
+def _kinds(columns: Columns) -> Schema:
+    return {path: Leaf(array.dtype, array.shape) for path, array in columns.items()}
 
 
 def _differs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """[T, E] bool: whether each row differs in any bit, so that NaN equals NaN."""
-    bits = f"u{a.itemsize}"
-    return np.asarray((a.view(bits) != b.view(bits)).any(axis=tuple(range(2, a.ndim))))
+    differs = np.empty(a.shape[:2], np.bool_)
+    word = np.uint32 if a.itemsize >= 4 else np.uint8
+    _compare(*(np.frombuffer(np.ascontiguousarray(x), word) for x in (a, b)), differs.ravel())  # type: ignore[call-arg]
+    return differs
+
+
+@kernel
+def _compare(a: np.ndarray, b: np.ndarray, differs: np.ndarray) -> None:
+    size = len(a) // max(1, len(differs))
+    for row in range(len(differs)):
+        bits = 0
+        for i in range(np.uint64(row * size), np.uint64((row + 1) * size)):
+            bits |= a[i] ^ b[i]
+        differs[row] = bits != 0

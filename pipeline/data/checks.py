@@ -7,7 +7,7 @@ from typing import Any
 
 def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
     """`value` as an int, if it is a whole number within the bounds."""
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
     number(name, value, least, most)
     return int(value)
@@ -15,7 +15,7 @@ def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
 
 def number(name: str, value: Any, least: float, most: float = math.inf) -> float:
     """`value` as a float, if it is finite and within the bounds."""
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, (int, Real))):
         raise TypeError(f"{name} must be a number, not {value!r}.")
     if not (math.isfinite(value) and least <= value <= most):  # type: ignore[operator]
         bounds = f"at least {least}" if most == math.inf else f"between {least} and {most}"

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.data.arrays import part_from_arrays
 from pipeline.data.checks import whole
 from pipeline.data.part import VALID, Part
 from pipeline.data.tensors import aligned, aligned_copy
@@ -61,6 +60,8 @@ class Chunk:
         `after` is the chunk that this one continues. Two rows are steps of one episode only if the
         first has no flag set and its `next_obs` is the second's `obs`.
         """
+        from pipeline.data.arrays import part_from_arrays  # workers need not load numba
+
         given = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
         given |= {"terminated": terminated, "truncated": truncated, **extras}
         if after is None:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from pipeline.data.checks import number
+from pipeline.data.intrinsics import zero_if
 from pipeline.data.kernel import kernel
 
 
@@ -55,71 +56,64 @@ def vtrace(
     return _estimate(steps, log_ratio, gamma, lam, float(rho_max), float(c_max))
 
 
+_DTYPES = [[np.dtype(char) for char in chars] for chars in ("fff??f", "ddd??d")]
 _NAMES = ("reward", "value", "next_value", "terminated", "truncated", "log_ratio")
 
 
 def _estimate(
     steps: tuple[Any, ...], log_ratio: Any, gamma: float, lam: float, rho_max: float, c_max: float
 ) -> tuple[Any, Any]:
-    given = steps if log_ratio is None else (*steps, log_ratio)
-    arrays = [_to_numpy(x) for x in given]
-    shape = arrays[1].shape
-    for name, array in zip(_NAMES, arrays, strict=False):
-        if array.shape != shape or not shape:
+    like = steps[1]
+    if isinstance(like, torch.Tensor):
+        precise, as_tensors = like.dtype is torch.float64, True
+    else:
+        like = np.asarray(like)
+        precise, as_tensors = like.dtype.char not in "ef", False
+    shape, dtypes, arrays = tuple(like.shape), _DTYPES[precise], []
+    for i, x in enumerate(steps if log_ratio is None else (*steps, log_ratio)):
+        if isinstance(x, torch.Tensor):
+            x = (x.float() if x.dtype is torch.bfloat16 else x).numpy(force=True)
+        x = np.asarray(x, dtypes[i])
+        if x.shape != shape or not shape:
             raise ValueError(
-                f"{name} has shape {array.shape} and value has {shape}. "
+                f"{_NAMES[i]} has shape {x.shape} and value has {shape}. "
                 "All must have one shape, with time first."
             )
-    real = np.float32 if arrays[1].dtype in (np.float32, np.float16) else np.float64
-    rows = (shape[0], arrays[1].size // max(shape[0], 1))
-    dtypes = (real, real, real, np.bool_, np.bool_, real)
-    flat = [np.ascontiguousarray(x, t).reshape(rows) for x, t in zip(arrays, dtypes, strict=False)]
-    ratio = None if log_ratio is None else np.exp(flat.pop())
-    advantage, target = np.empty(shape, real), np.empty(shape, real)
+        arrays.append(x.ravel())
+    ratio = None if log_ratio is None else np.exp(arrays.pop())
     rates = (number("gamma", gamma, 0, 1), number("lam", lam, 0, 1), rho_max, c_max)
-    _recurse(*flat, ratio, *rates, advantage.reshape(rows), target.reshape(rows))  # type: ignore[call-arg, arg-type]
-    like = steps[1]
-    if not isinstance(like, torch.Tensor):
+    advantage, target = np.empty(shape, dtypes[0]), np.empty(shape, dtypes[0])
+    _recurse(tuple(arrays), ratio, rates, shape[0], advantage.ravel(), target.ravel())
+    if not as_tensors:
         return advantage, target
     results = torch.from_numpy(advantage), torch.from_numpy(target)
     return results if like.is_cpu else (results[0].to(like.device), results[1].to(like.device))
 
 
-def _to_numpy(x: Any) -> np.ndarray:
-    if not isinstance(x, torch.Tensor):
-        return np.asarray(x)
-    return (x.float() if x.dtype is torch.bfloat16 else x).numpy(force=True)
+@kernel
+def _recurse(steps: Any, ratio: Any, rates: Any, length: int, advantage: np.ndarray, target: np.ndarray) -> None:
+    ahead = np.zeros(len(target) // max(1, length), target.dtype)  # target - value, one step later
+    for t in range(length - 1, -1, -1):
+        _step_back(steps, ratio, rates, t * len(ahead), ahead, advantage, target)
 
 
 @kernel
-def _recurse(
-    reward: np.ndarray,
-    value: np.ndarray,
-    next_value: np.ndarray,
-    terminated: np.ndarray,
-    truncated: np.ndarray,
-    ratio: np.ndarray | None,
-    gamma: float,
-    lam: float,
-    rho_max: float,
-    c_max: float,
-    advantage: np.ndarray,
-    target: np.ndarray,
+def _step_back(
+    steps: Any, ratio: Any, rates: Any, start: int, ahead: np.ndarray, advantage: np.ndarray, target: np.ndarray
 ) -> None:
-    steps, width = reward.shape
-    ahead = np.zeros(width)  # target - value, one step later
-    for t in range(steps - 1, -1, -1):
-        for e in range(width):
-            # Choosing, not multiplying by a mask, keeps a NaN on its own side of an episode's end.
-            after, later = next_value[t, e], ahead[e]
-            delta = reward[t, e] + (0.0 if terminated[t, e] else gamma * after) - value[t, e]
-            carried = 0.0 if terminated[t, e] | truncated[t, e] else gamma * later
-            if ratio is None:
-                excess = gain = delta + lam * carried
-            else:
-                rho = min(rho_max, ratio[t, e])
-                excess = rho * delta + lam * min(c_max, ratio[t, e]) * carried
-                gain = rho * (delta + carried)
-            ahead[e] = excess
-            advantage[t, e] = gain
-            target[t, e] = value[t, e] + excess
+    """One step of every environment, in the arrays' own precision: a few vector operations."""
+    reward, value, next_value, terminated, truncated = steps
+    real = target.dtype.type
+    gamma, lam, rho_max, c_max = real(rates[0]), real(rates[1]), real(rates[2]), real(rates[3])
+    for e in range(len(ahead)):
+        i = np.uint64(start) + np.uint64(e)
+        over, now = terminated[i], value[i]
+        delta = reward[i] + gamma * zero_if(over, next_value[i]) - now
+        carried = gamma * zero_if(over | truncated[i], ahead[e])
+        if ratio is None:
+            excess = gain = delta + lam * carried
+        else:
+            rho = min(rho_max, ratio[i])
+            excess = rho * delta + lam * min(c_max, ratio[i]) * carried
+            gain = rho * (delta + carried)
+        ahead[e], advantage[i], target[i] = excess, gain, now + excess

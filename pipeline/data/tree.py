@@ -37,10 +37,12 @@ def unflatten(leaves: Mapping[Path, Any], depth: int = 0) -> Any:
     children: dict[Any, Any] = {}
     branches: dict[Any, dict[Path, Any]] = {}
     for path, leaf in leaves.items():
-        if len(path) == depth:
+        if len(path) == depth + 1:
+            children[path[depth]] = leaf
+        elif len(path) == depth:
             return leaf
-        children[path[depth]] = leaf
-        if len(path) > depth + 1:
+        else:
+            children[path[depth]] = None  # keeps its place
             branches.setdefault(path[depth], {})[path] = leaf
     for key, branch in branches.items():
         children[key] = unflatten(branch, depth + 1)
@@ -58,7 +60,7 @@ def is_tree(paths: Collection[Path]) -> bool:
 
 def rename(path: Path, root: str) -> Path:
     """The same leaf in another tree: `("obs", "camera")` in "next_obs"."""
-    return (root, *path[1:])
+    return (root,) + path[1:]  # noqa: RUF005 (twice as fast)
 
 
 def show(path: Path) -> str:

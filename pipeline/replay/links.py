@@ -19,8 +19,8 @@ from pipeline.data.kernel import kernel
 ROW = np.dtype(
     [
         ("reward", np.float32),
-        ("frame", np.int32),
-        ("obs_frame", np.int32),  # the frame before `frame`, which saves a cache miss
+        ("frame", np.uint32),
+        ("obs_frame", np.uint32),  # the frame before `frame`, which saves a cache miss
         ("ahead", np.int32),
         ("behind", np.int32),
         ("terminated", np.bool_),
@@ -28,7 +28,7 @@ ROW = np.dtype(
     ],
     align=True,
 )
-FRAME = np.dtype([("earlier", np.int32), ("visits", np.int32)])
+FRAME = np.dtype([("earlier", np.uint32), ("visits", np.int32)])
 
 #: The counters: the live ids; the first free frame, plus one; and how many have ever been used.
 FIRST, END, FREE, FRAMES = range(4)
@@ -36,40 +36,39 @@ FIRST, END, FREE, FRAMES = range(4)
 
 @kernel
 def evict(rows: np.ndarray, frames: np.ndarray, counters: np.ndarray, depth: int, first: int) -> None:
-    """Drops the rows below id `first`."""
-    start, free = counters[FIRST], counters[FREE]
+    """Drops the rows below id `first`, newest first, so that their frames are reused in order."""
+    start, stop, free = counters[FIRST], min(first, counters[END]), counters[FREE]
     counters[FIRST] = max(start, first)
-    slot = start % len(rows)
-    for _ in range(start, min(first, counters[END])):
-        f = rows[slot]["frame"]
+    slot = stop % len(rows)
+    for _ in range(start, stop):
+        slot = (slot if slot else len(rows)) - 1
+        f = rows[np.uint64(slot)]["frame"]
         for _ in range(depth + 1):
             frame = frames[f]
             earlier = frame["earlier"]
             frame["visits"] -= 1
             if frame["visits"] == 0:
-                frame["earlier"], free = free, f + 1
+                frame["earlier"], free = free, np.int64(f) + 1
             f = earlier
-        slot = slot + 1 if slot + 1 < len(rows) else 0
     counters[FREE] = free
 
 
 @kernel
 def hold(frames: np.ndarray, f: int, depth: int) -> None:
+    at = np.uint32(f)
     for _ in range(depth + 1):
-        frames[f]["visits"] += 1
-        f = frames[f]["earlier"]
+        frames[at]["visits"] += 1
+        at = frames[at]["earlier"]
 
 
 @kernel
-def _new_frame(frames: np.ndarray, counters: np.ndarray, earlier: int) -> int:
-    f = counters[FREE] - 1
-    if f >= 0:
-        counters[FREE] = frames[f]["earlier"]
-    else:
-        f = counters[FRAMES]
-        counters[FRAMES] += 1
-    frames[f]["earlier"] = earlier if earlier >= 0 else f
-    return f  # type: ignore[no-any-return]
+def _new_frame(frames: np.ndarray, free: int, used: int, earlier: int) -> tuple[int, int, int]:
+    """A frame that follows `earlier`, and the new values of `FREE` and `FRAMES`."""
+    f = free - 1 if free else used
+    frame = frames[np.uint64(f)]
+    free, used = (np.int64(frame["earlier"]), used) if free else (0, used + 1)  # type: ignore[assignment]
+    frame["earlier"] = earlier if earlier >= 0 else f
+    return f, free, used
 
 
 @kernel
@@ -94,10 +93,10 @@ def append(
     (length, width), depth, capacity = reward.shape, stacks.shape[2], len(rows)
     id = counters[END]
     evict(rows, frames, counters, depth, id + steps - capacity)
-    first, slot = counters[FIRST], id % capacity
+    first, free, used, slot = counters[FIRST], counters[FREE], counters[FRAMES], id % capacity
     row_copies = np.empty((min(steps, capacity), 2), np.int64)
     frame_copies = np.empty((len(row_copies) * (depth + 1), 2), np.int64)
-    n = m = 0
+    n, m, one = np.uint64(0), np.uint64(0), np.uint64(1)  # unsigned indices need no sign check
     final = (length + depth) * width - 1
     for t in range(length):
         for e in range(width):
@@ -106,31 +105,33 @@ def append(
             if not valid[t, e]:
                 continue
             if id >= first:  # of a part longer than the buffer, only the end is kept
-                row = rows[slot]
+                row = rows[np.uint64(slot)]
                 if before >= first:
                     behind = slot - (id - before)  # negative counts from the end of the ring
                     rows[behind]["ahead"] = row["behind"] = id - before
-                    f = rows[behind]["frame"]
+                    f = np.int64(rows[behind]["frame"])
                 else:
                     f, row["behind"] = -1, 0
                     for k in range(depth):
                         if k == 0 or stacks[t, e, k] != stacks[t, e, k - 1]:
-                            f = _new_frame(frames, counters, f)
+                            f, free, used = _new_frame(frames, free, used, f)
                             frame_copies[m, 0], frame_copies[m, 1] = f, stacks[t, e, k]
-                            m += 1
+                            m += one
                 row["obs_frame"] = f
-                row["frame"] = f = _new_frame(frames, counters, f)
+                f, free, used = _new_frame(frames, free, used, f)
+                row["frame"] = f
                 hold(frames, f, depth)
                 row["ahead"], row["reward"] = 0, reward[t, e]
                 row["terminated"], row["truncated"] = terminated[t, e], truncated[t, e]
                 frame_copies[m, 0] = f
                 frame_copies[m, 1] = final if cut[t, e] else stacks[t + 1, e, depth - 1]
                 row_copies[n, 0], row_copies[n, 1] = slot, t * width + e
-                n, m = n + 1, m + 1
+                n, m = n + one, m + one
                 if not (cut[t, e] | terminated[t, e] | truncated[t, e]):
                     last[e] = id
             id += 1
             slot = slot + 1 if slot + 1 < capacity else 0
+    counters[FREE], counters[FRAMES] = free, used
     return row_copies, frame_copies[:m]
 
 

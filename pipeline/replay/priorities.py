@@ -7,6 +7,7 @@ import numpy as np
 
 from pipeline.data.checks import number
 from pipeline.data.kernel import kernel
+from pipeline.data.intrinsics import prefetch
 from pipeline.replay.memory import Memory
 
 _FAN = 16  # two cache lines
@@ -124,11 +125,9 @@ def _set(
                 m += 1
         n = m
         for parent in changed[:n]:
-            at = np.uint64(starts[level] + parent * _FAN)
-            total = 0.0
-            for k in range(_FAN):
-                total += nodes[at + np.uint64(k)]
-            nodes[starts[level + 1] + parent] = total
+            at = starts[level] + parent * _FAN
+            halves = _sum4(nodes, at) + _sum4(nodes, at + 4), _sum4(nodes, at + 8) + _sum4(nodes, at + 12)
+            nodes[starts[level + 1] + parent] = halves[0] + halves[1]
 
 
 @kernel
@@ -138,15 +137,28 @@ def _find(
     left, node = targets.copy(), np.zeros(len(targets), np.int64)
     for level in range(len(starts) - 2, -1, -1):
         for i in range(len(node)):
-            at = np.uint64(starts[level] + node[i] * _FAN)
-            target, child, passed, total = left[i], 0, 0.0, 0.0
-            for k in range(_FAN):
-                total += nodes[at + np.uint64(k)]
-                child += total <= target
-                passed = total if total <= target else passed
-            if child == _FAN:  # rounding overshot: take the last child that has any mass
-                child, passed = _FAN - 1, 0.0
-                while child and nodes[at + np.uint64(child)] == 0:
-                    child -= 1
-            node[i], left[i] = node[i] * _FAN + child, target - passed
+            at = starts[level] + node[i] * _FAN
+            a, b = _sum4(nodes, at), _sum4(nodes, at + 4)
+            quarter, rest = _pick(a, b, _sum4(nodes, at + 8), _sum4(nodes, at + 12), left[i])
+            at += 4 * quarter
+            child, left[i] = _pick(nodes[at], nodes[at + 1], nodes[at + 2], nodes[at + 3], rest)
+            node[i] = node[i] * _FAN + 4 * quarter + child
+            below = starts[max(level - 1, 0)] + node[i] * _FAN
+            prefetch(nodes, below)
+            prefetch(nodes, below + _FAN // 2)
     return first + (node - first) % capacity, nodes[node]
+
+
+@kernel
+def _sum4(nodes: np.ndarray, start: int) -> float:
+    at, one = np.uint64(start), np.uint64(1)
+    return (nodes[at] + nodes[at + one]) + (nodes[at + one + one] + nodes[at + np.uint64(3)])  # type: ignore[no-any-return]
+
+
+@kernel
+def _pick(a: float, b: float, c: float, d: float, target: float) -> tuple[int, float]:
+    """Which of four masses the target falls in, and how far in. Rounding never picks an empty one."""
+    past_c = (a + b + c <= target) & (d > 0)
+    past_b = (a + b <= target) & (c + d > 0)
+    past_a = (a <= target) & (b + c + d > 0)
+    return past_a + past_b + past_c, target - (a * past_a + b * past_b + c * past_c)

@@ -111,7 +111,8 @@ class Store:
         start, columns, width = self._cells[END], part.columns, part.cut.shape[1]
         last = self._open.pop(part.follows, None)
         if last is None or len(last) != width:
-            last = np.full(width, -1)
+            last = np.empty(width, np.int64)
+            last.fill(-1)
         elif part.restarted is not None:
             last[part.restarted] = -1
 

@@ -1,24 +1,20 @@
 """Bulk columns in host memory. All a table does is write these rows and gather those."""
 
 import math
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from pipeline.data.kernel import kernel
 from pipeline.data.schema import Columns, Schema
-from pipeline.data.tensors import aligned
 from pipeline.data.tree import Path
+from pipeline.data.intrinsics import AHEAD, copy_bytes, prefetch
 from pipeline.replay.memory import Memory
 
 Tensors = dict[Path, torch.Tensor]
 
-_AHEAD = 16  # rows between asking for a cache line and using it
+_LINE = 64
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -51,10 +47,9 @@ class HostTable:
     def gather(self, rows: np.ndarray, shape: tuple[int, ...], paths: list[Path]) -> Tensors:
         tensors = {}
         for path in paths:
-            leaf = self._schema[path]
-            out = aligned(shape + leaf.shape, leaf.dtype)
-            _gather(self._columns[path], self._sizes[path], rows, np.frombuffer(out, np.uint8))
-            tensors[path] = torch.from_numpy(out)
+            dtype, trailing = self._schema[path]
+            gathered = _gather(self._columns[path], self._sizes[path], rows)
+            tensors[path] = torch.from_numpy(np.ndarray(shape + trailing, dtype, gathered))
         return tensors
 
     def nbytes(self, rows: int) -> int:
@@ -65,51 +60,35 @@ class HostTable:
 def _scatter(
     column: np.ndarray, size: int, copies: np.ndarray, source: np.ndarray, more: np.ndarray
 ) -> None:
-    for i in range(len(copies)):
-        if i + _AHEAD < len(copies):
-            _prefetch(column, copies[i + _AHEAD, 0] * size)
-        to, start = copies[i, 0] * size, copies[i, 1] * size
-        if start < len(source):
-            _copy(column, to, source, start, size)
+    """Rows that are neighbours on both sides go in one piece."""
+    i = 0
+    while i < len(copies):
+        to, start, n = copies[i, 0], copies[i, 1], 1
+        while (
+            i + n < len(copies)
+            and (copies[i + n, 0] == to + n) & (copies[i + n, 1] == start + n)
+            and (start + n) * size != len(source)
+        ):
+            n += 1
+        if start * size < len(source):
+            copy_bytes(column, to * size, source, start * size, n * size)
         else:
-            _copy(column, to, more, start - len(source), size)
+            copy_bytes(column, to * size, more, start * size - len(source), n * size)
+        i += n
 
 
 @kernel
-def _gather(column: np.ndarray, size: int, rows: np.ndarray, out: np.ndarray) -> None:
-    for i in range(-_AHEAD, len(rows)):
-        if i + _AHEAD < len(rows):
-            _prefetch(column, rows[i + _AHEAD] * size)
-            _prefetch(column, rows[i + _AHEAD] * size + min(size - 1, 64))
+def _gather(column: np.ndarray, size: int, rows: np.ndarray) -> np.ndarray:
+    """The result is aligned as torch would, so that what is computed from it is repeatable."""
+    out = np.empty(len(rows) * size + _LINE, np.uint8)
+    skip = -np.int64(out.ctypes.data) % _LINE
+    for i in range(-AHEAD, len(rows)):
+        if i + AHEAD < len(rows):
+            prefetch(column, rows[i + AHEAD] * size)
+            prefetch(column, rows[i + AHEAD] * size + min(size - 1, _LINE))
         if i >= 0 and rows[i] >= 0:
-            _copy(out, i * size, column, rows[i] * size, size)
+            copy_bytes(out, skip + i * size, column, rows[i] * size, size)
         elif i >= 0:
-            out[i * size : (i + 1) * size] = 0
-
-
-def _address(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> Any:
-    return builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _copy(_: Any, to: Any, to_start: Any, source: Any, start: Any, size: Any) -> Any:
-    """memcpy between byte arrays. numba's slice assignment goes a byte at a time."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        ends = [_address(context, builder, signature.args[i], *args[i : i + 2]) for i in (0, 2)]
-        cgutils.raw_memcpy(builder, *ends, args[4], 1)
-
-    return types.void(to, types.intp, source, types.intp, types.intp), build
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Starts loading a cache line. Any offset is harmless."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address, int32 = _address(context, builder, signature.args[0], *args), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, int32, int32, int32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, int32(0), int32(3), int32(1)])
-
-    return types.void(array, types.intp), build
+            for k in range(skip + i * size, skip + (i + 1) * size):
+                out[np.uint64(k)] = 0
+    return out[skip:]

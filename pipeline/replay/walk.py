@@ -6,6 +6,12 @@ Each takes one step for the whole batch at a time, so that the cache misses over
 import numpy as np
 
 from pipeline.data.kernel import kernel
+from pipeline.data.intrinsics import prefetch
+
+
+@kernel
+def _slot(id: int, capacity: int) -> int:
+    return np.int64(np.uint64(id) % np.uint64(capacity))  # type: ignore[return-value]
 
 
 @kernel
@@ -17,17 +23,19 @@ def windows(
     at, anchor = ids.copy(), np.zeros(n, np.int64)
     for _ in range(before):
         for i in range(n):
-            behind = rows[at[i] % capacity]["behind"]
+            behind = rows[_slot(at[i], capacity)]["behind"]
             if behind and at[i] - behind >= first:
                 at[i] -= behind
                 anchor[i] += 1
+                prefetch(rows, _slot(at[i], capacity))
     window = np.empty((n, before + 1 + after), np.int64)
     for k in range(before + 1 + after):
         for i in range(n):
             window[i, k] = at[i]
             if at[i] >= 0:
-                ahead = rows[at[i] % capacity]["ahead"]
+                ahead = rows[_slot(at[i], capacity)]["ahead"]
                 at[i] = at[i] + ahead if ahead and k < anchor[i] + after else -1
+                prefetch(rows, _slot(at[i], capacity))
     return window, anchor
 
 
@@ -54,7 +62,9 @@ def transitions(
     stacks = plan[2 * n :].reshape(2, n, depth)
     total, discount = np.zeros(n), np.full(n, gamma)
     for i in range(n):
-        slots[i] = ends[i] = ids[i] % capacity if ids[i] >= 0 else -1
+        slots[i] = ends[i] = _slot(ids[i], capacity) if ids[i] >= 0 else -1
+        prefetch(rows, slots[i])
+    for i in range(n):
         if ids[i] >= 0:
             total[i] = rows[slots[i]]["reward"]
     for _ in range(n_step - 1):

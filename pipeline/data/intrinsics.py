@@ -1,0 +1,50 @@
+"""Machine operations that numba has no name for."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+#: Rows between asking for a cache line and using it.
+AHEAD = 24
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+    element = builder.gep(context.make_array(kind)(context, builder, array).data, [index])
+    return builder.bitcast(element, cgutils.voidptr_t)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def copy_bytes(_: Any, to: Any, to_start: Any, source: Any, start: Any, size: Any) -> Any:
+    """memcpy between byte arrays. numba's slice assignment goes a byte at a time."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        ends = [_address(context, builder, signature.args[i], *args[i : i + 2]) for i in (0, 2)]
+        cgutils.raw_memcpy(builder, *ends, args[4], 1)
+
+    return types.void(to, types.intp, source, types.intp, types.intp), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Starts loading an element's cache line. Any index is harmless."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address, int32 = _address(context, builder, signature.args[0], *args), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, int32, int32, int32])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(function, [address, int32(0), int32(3), int32(1)])
+
+    return types.void(array, types.intp), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def zero_if(_: Any, condition: Any, value: Any) -> Any:
+    """Without a branch, so that loops vectorize. Unlike a product with a mask, it also clears NaN."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(args[0], args[1].type(0), args[1])
+
+    return value(types.boolean, value), build

@@ -1,0 +1,79 @@
+"""Steps per second from environments, through a policy, into a replay buffer.
+
+Races this library, its peers, and the ceiling: a bare loop on every core that stores nothing.
+Contestants take turns, each in a fresh process, and the median of the rounds is shown.
+"""
+
+import argparse
+import json
+import multiprocessing
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+from contestants import CORES, PEERS, bare_loop, can_run, ours
+from timing import rate, show
+from workloads import Workload
+
+WORKLOADS = {
+    "cartpole": Workload("CartPole-v1", 32 * CORES),
+    "cheetah": Workload("HalfCheetah-v5", 16 * CORES),
+    "images": Workload("Screens", 16 * CORES),
+    "pong": Workload("Pong", 8 * CORES),
+    "native": Workload("NativeCartPole", 1024 * CORES),
+    "8x32": Workload("CartPole-v1", 4 * CORES, 32),
+    "8x16": Workload("CartPole-v1", 4 * CORES, 16),
+    "16x16": Workload("CartPole-v1", 8 * CORES, 16),
+    "16x4": Workload("CartPole-v1", 8 * CORES, 4),
+    "16x1": Workload("CartPole-v1", 8 * CORES, 1),
+    "dict": Workload("Halves", 8 * CORES, 16),
+    "recurrent": Workload("CartPole-v1", 8 * CORES, 16, recurrent=True),
+}
+
+
+def measure(contestant, work: Workload, seconds: float) -> float:
+    torch.set_num_threads(1)
+    with contestant(work) as advance:
+        return rate(advance, seconds)
+
+
+def race(contestants: dict, work: Workload, seconds: float, rounds: int) -> dict[str, float]:
+    rates: dict[str, list[float]] = {name: [] for name in contestants}
+    for _ in range(rounds):
+        for name, contestant in contestants.items():
+            copies = CORES if contestant is bare_loop else 1
+            with ProcessPoolExecutor(copies, multiprocessing.get_context("spawn")) as pool:
+                runs = [pool.submit(measure, contestant, work, seconds) for _ in range(copies)]
+                rates[name].append(sum(run.result() for run in runs))
+    return {name: statistics.median(values) for name, values in rates.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=" ".join(WORKLOADS))
+    parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=list(PEERS))
+    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--options", type=json.loads, default={}, help="for Pipeline, as JSON")
+    parser.add_argument("--json", type=Path, help="also write the rates here")
+    args = parser.parse_args()
+
+    results, rows = {}, []
+    for name in args.workloads:
+        work = WORKLOADS[name]
+        peers = {peer: PEERS[peer] for peer in args.peers if can_run(peer, work)}
+        contestants = {"ours": partial(ours, **args.options), "ceiling": bare_loop, **peers}
+        rates = results[name] = race(contestants, work, args.seconds, args.rounds)
+        best = max((rates[peer] for peer in peers), default=None)
+        ratios = [best and rates["ours"] / best, rates["ours"] / rates["ceiling"], best and rates["ceiling"] / best]
+        rows.append([name, *map(rates.get, ["ours", "ceiling", *args.peers]), *ratios])
+    header = ["Workload", "ours", "ceiling", *args.peers, "Lead", "Of ceiling", "Ceiling's lead"]
+    show(f"Steps per second on {CORES} cores", header, rows)
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()
