@@ -7,7 +7,7 @@ from typing import Any
 from pipeline.data.errors import Refused
 from pipeline.data.schema import differences
 from pipeline.data.spec import MAX_WORKERS
-from pipeline.wire.messages import Hello, Roster
+from pipeline.wire.messages import PROTOCOL, Hello, Roster
 
 #: Names one connection.
 Peer = Hashable
@@ -31,6 +31,11 @@ class Members:
 
     def seat(self, peer: Peer, hello: Hello) -> tuple[Member, Member | None]:
         """A place for a newcomer, and whoever must leave it first. Raises `Refused` if none."""
+        if hello.protocol != PROTOCOL:
+            raise Refused(
+                f"it speaks protocol {hello.protocol}, but the collector speaks {PROTOCOL}. "
+                "Install the same release everywhere."
+            )
         if hello.role == "observer":
             return Member(peer, hello), None
         if different := differences(hello.terms, self._terms, "the collector's"):

@@ -139,5 +139,7 @@ class _Server:
             self._sweep_due = False
             self._loop.call_later(0.3, self._sweep, False)
         members = self._ledger.members
-        self._perform([Send(p, Ping()) for p, m in members.by_peer.items() if m is not members.learner])
+        self._perform(
+            [Send(p, Ping()) for p, m in members.by_peer.items() if m is not members.learner]
+        )
         self._drain()

@@ -91,7 +91,9 @@ def _estimate(
 
 
 @kernel
-def _recurse(steps: Any, ratio: Any, rates: Any, length: int, advantage: np.ndarray, target: np.ndarray) -> None:
+def _recurse(
+    steps: Any, ratio: Any, rates: Any, length: int, advantage: np.ndarray, target: np.ndarray
+) -> None:
     ahead = np.zeros(len(target) // max(1, length), target.dtype)  # target - value, one step later
     for t in range(length - 1, -1, -1):
         _step_back(steps, ratio, rates, t * len(ahead), ahead, advantage, target)
@@ -99,7 +101,13 @@ def _recurse(steps: Any, ratio: Any, rates: Any, length: int, advantage: np.ndar
 
 @kernel
 def _step_back(
-    steps: Any, ratio: Any, rates: Any, start: int, ahead: np.ndarray, advantage: np.ndarray, target: np.ndarray
+    steps: Any,
+    ratio: Any,
+    rates: Any,
+    start: int,
+    ahead: np.ndarray,
+    advantage: np.ndarray,
+    target: np.ndarray,
 ) -> None:
     """One step of every environment, in the arrays' own precision: a few vector operations."""
     reward, value, next_value, terminated, truncated = steps

@@ -9,6 +9,7 @@ from numba.extending import intrinsic
 
 #: Rows between asking for a cache line and using it.
 AHEAD = 24
+LINE = 64
 
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
@@ -48,3 +49,29 @@ def zero_if(_: Any, condition: Any, value: Any) -> Any:
         return builder.select(args[0], args[1].type(0), args[1])
 
     return value(types.boolean, value), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def stream_line(_: Any, to: Any, to_start: Any, source: Any, start: Any) -> Any:
+    """Copies one aligned cache line to memory, around the cache. Follow a run of them by `fence`."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        line = ir.VectorType(ir.IntType(64), LINE // 8).as_pointer()
+        there, here = (
+            builder.bitcast(_address(context, builder, signature.args[i], *args[i : i + 2]), line)
+            for i in (0, 2)
+        )
+        store = builder.store(builder.load(here, align=1), there, align=LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.void(to, types.intp, source, types.intp), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def fence(_: Any) -> Any:
+    """Makes the stores so far visible to other cores before any later one."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), build

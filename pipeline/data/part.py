@@ -10,7 +10,7 @@ from pipeline.data.schema import Columns, Leaf, Schema
 from pipeline.data.tree import Path, rename
 
 REWARD, TERMINATED, TRUNCATED = ("reward",), ("terminated",), ("truncated",)
-VALID, CUT = ("valid",), ("cut",)
+OBS, ACTION, VALID, CUT = ("obs",), ("action",), ("valid",), ("cut",)
 
 
 @dataclass(eq=False)

@@ -37,7 +37,9 @@ class _Run:
             self._code.receive(message.version, join(body), message.settings)
         elif isinstance(message, Enrich):
             ticket, work = message.ticket, partial(self._enrich, message, body)
-            reply, restarts, error = self._code.attempt(ticket.worker, work, self._code.forget_policy)
+            reply, restarts, error = self._code.attempt(
+                ticket.worker, work, self._code.forget_policy
+            )
             answer, added = reply or (ticket.answer(error=error), ())
             answer.restarts = restarts
             return Enriched(message.serial, answer), added

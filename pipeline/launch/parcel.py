@@ -39,7 +39,9 @@ class Parcel:
                 "Create such things inside the env callable or the policy's first call."
             ) from error
         registry = _seal_registry(spec.env)
-        return cls(file.getvalue(), registry, sys.path, spec.terms(), spec.max_restarts, spec.step_timeout)
+        return cls(
+            file.getvalue(), registry, sys.path, spec.terms(), spec.max_restarts, spec.step_timeout
+        )
 
     def open(self) -> Spec:
         import gymnasium as gym

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import tempfile
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Literal
@@ -18,6 +19,7 @@ from pipeline.launch.parcel import Parcel
 from pipeline.launch.supervisor import Event, Orders, Post
 from pipeline.stream.crew import Crew
 from pipeline.stream.stream import Stream
+from pipeline.wire.sockets import check_free
 
 log = logging.getLogger("pipeline")
 
@@ -31,6 +33,8 @@ class Pipeline(Stream):
         endpoint: Where the collector listens. By default, a private socket file or, for Ray,
             a free tcp port.
         insecure: Turns off authentication and encryption on tcp.
+        resources: What each Ray actor asks for, as for Ray's `.options()`. By default one CPU and,
+            if `policy_device` is a GPU, one of those.
     """
 
     def __init__(
@@ -41,12 +45,17 @@ class Pipeline(Stream):
         launcher: Literal["local", "ray"] = "local",
         endpoint: str | None = None,
         insecure: bool = False,
+        resources: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         one_of("launcher", launcher, "local", "ray")
         if policy is not None:
             options["policy"] = policy
         spec = replace(env, **options) if isinstance(env, Spec) else Spec(env, **options)
+        if resources is not None and launcher != "ray":
+            raise ValueError('resources is for launcher="ray".')
+        if endpoint is not None:
+            check_free(endpoint)  # or we would take over someone else's collector
         _check_env_id(spec.env)
         _check_device(spec.policy_device)
         parcel = Parcel.seal(spec)
@@ -72,7 +81,8 @@ class Pipeline(Stream):
             crew.closing.callback(LocalProcesses(orders, crew.on_event).close)
             if launcher == "ray":
                 orders = replace(orders, posts=dict.fromkeys(posts, 0))
-                crew.closing.callback(ray.RayProcesses(orders, spec, crew.on_event).close)
+                wanted = {"num_gpus": int(spec.policy_device != "cpu"), **(resources or {})}
+                crew.closing.callback(ray.RayProcesses(orders, wanted, crew.on_event).close)
             on_failure.pop_all()
 
 

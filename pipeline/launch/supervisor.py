@@ -96,7 +96,9 @@ class Supervisor:
 
     def _start(self, post: Post, pulse: Pulse) -> int | None:
         last_words, mouth = Pipe(duplex=False)
-        process = get_context("fork").Process(target=self._serve, args=(post, pulse, mouth), name=str(post))
+        process = get_context("fork").Process(
+            target=self._serve, args=(post, pulse, mouth), name=str(post)
+        )
         process.start()
         mouth.close()
         self._children[post] = _Child(post, pulse, process, last_words)
@@ -127,9 +129,13 @@ class Supervisor:
         if refused:
             self._parent.send(Event("failed", child.post, reason=reason))
         elif pulse.cells[RESTARTS] > limit:
-            self._parent.send(Event("failed", child.post, reason=f"{reason}\nmax_restarts is {limit}."))
+            self._parent.send(
+                Event("failed", child.post, reason=f"{reason}\nmax_restarts is {limit}.")
+            )
         else:
-            self._parent.send(Event("restarted", child.post, self._start(child.post, pulse), reason))
+            self._parent.send(
+                Event("restarted", child.post, self._start(child.post, pulse), reason)
+            )
 
     def _bury(self, child: _Child) -> None:
         """Kills the child and whatever it started, such as a simulator."""
@@ -166,7 +172,9 @@ class Supervisor:
             self._work(post, pulse)
         except Exception as error:
             refused = isinstance(error, Refused)
-            mouth.send(str(error) if refused else f"{error}\n\nRemote {traceback.format_exc()}"[-8000:])
+            mouth.send(
+                str(error) if refused else f"{error}\n\nRemote {traceback.format_exc()}"[-8000:]
+            )
             sys.exit(_REFUSED if refused else 1)
 
     def _work(self, post: Post, pulse: Pulse) -> None:
@@ -179,7 +187,9 @@ class Supervisor:
             return serve(orders.parcel.terms, orders.endpoint, orders.insecure)
         spec = orders.parcel.open()
         if post.role == "worker":
-            pl.Worker(spec, orders.endpoint, insecure=orders.insecure).run(slot=post.number, pulse=pulse)
+            pl.Worker(spec, orders.endpoint, insecure=orders.insecure).run(
+                slot=post.number, pulse=pulse
+            )
         else:
             pl.Enricher(spec, orders.endpoint, insecure=orders.insecure).run(pulse=pulse)
 

@@ -7,9 +7,10 @@ import torch
 from gymnasium import Space
 from gymnasium.vector.utils import batch_space
 
+from pipeline.data.part import ACTION
 from pipeline.data.schema import Columns, Leaf, Schema, as_array, check_names, conform
 from pipeline.data.spaces import schema_of
-from pipeline.data.tensors import aligned_copy
+from pipeline.data.tensors import CPU, aligned_supply
 from pipeline.data.tree import flatten, rename, show, unflatten
 from pipeline.policy.versions import LoadedPolicy
 
@@ -19,7 +20,9 @@ _STATE = ("state", "next_state")
 class Actor:
     """Acts for `width` environments, and keeps a recurrent policy's state for each."""
 
-    def __init__(self, loaded: LoadedPolicy, action_space: Space[Any], width: int, seed: int) -> None:
+    def __init__(
+        self, loaded: LoadedPolicy, action_space: Space[Any], width: int, seed: int
+    ) -> None:
         self._policy, self._device, self._width = loaded.policy, loaded.device, width
         if self._policy is None:
             self._sampled = batch_space(action_space, width)
@@ -28,9 +31,13 @@ class Actor:
             path: Leaf(dtype, (width, *shape))
             for path, (dtype, shape) in schema_of(action_space, "action").items()
         }
+        self._owner = f"the action space of {width} environments"
+        self._no_gradients = torch.inference_mode()
         self._extras: Schema | None = None
         self.recurrent = hasattr(self._policy, "initial_state")
         self._state = self._initial_state() if self.recurrent else {}
+        self._states = {path: Leaf(x.dtype, x.shape) for path, x in self._state.items()}
+        self._supplies = {path: aligned_supply(x.shape, x.dtype) for path, x in self._state.items()}
 
     def act(self, obs: Columns) -> tuple[Columns, Columns]:
         """The actions, and one step of every other column. The policy may do as it likes to `obs`."""
@@ -38,10 +45,13 @@ class Actor:
             return self._conform(flatten(self._sampled.sample(), ("action",)), self._actions), {}
         inputs = [to_tensors(obs, self._device)]
         if self.recurrent:
-            copies = {path: aligned_copy(array) for path, array in self._state.items()}
-            inputs.append(to_tensors(copies, self._device))
-        with torch.inference_mode():
+            inputs.append(to_tensors(self._copy_of_state(), self._device))
+        with self._no_gradients:
             output = self._policy(*inputs)
+        if type(output) is torch.Tensor and self._extras == {} and not self.recurrent:
+            action = output.numpy(force=True)  # the usual case needs no more than a glance
+            if (action.dtype, action.shape) == self._actions.get(ACTION):
+                return {ACTION: action}, {}
         action, extras, state = self._split(output)
 
         columns = flatten(extras) if extras else {}
@@ -51,18 +61,24 @@ class Actor:
         if columns or self._extras:
             columns = self._conform(columns, self._extras, "its first call")
         if self.recurrent:
-            like = {path: Leaf(x.dtype, x.shape) for path, x in self._state.items()}
-            after = self._conform(_flatten_state(state), like, "initial_state")
-            columns |= self._state | {rename(path, "next_state"): x for path, x in after.items()}
-            self._state = {path: array.copy() for path, array in after.items()}
-        owner = f"the action space of {self._width} environments"
-        return self._conform(flatten(action, ("action",)), self._actions, owner), columns
+            after = self._conform(_flatten_state(state), self._states, "initial_state")
+            for path, array in after.items():
+                columns[path], self._state[path] = self._state[path], array.copy()
+                columns[rename(path, "next_state")] = array
+        return self._conform(flatten(action, ACTION), self._actions, self._owner), columns
 
     def forget(self, ended: np.ndarray) -> None:
         """Gives the environments in this mask the initial state."""
-        if ended.any():
+        if np.count_nonzero(ended):
             for path, initial in self._initial_state().items():
                 self._state[path][ended] = initial[ended]
+
+    def _copy_of_state(self) -> Columns:
+        copies = {}
+        for path, array in self._state.items():
+            copies[path] = next(self._supplies[path])
+            copies[path][...] = array
+        return copies
 
     def _initial_state(self) -> Columns:
         with torch.inference_mode():
@@ -78,7 +94,9 @@ class Actor:
             return output
         paired = isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], dict)
         # The action of a Tuple(..., Dict) space looks like such a pair.
-        if paired and (len(self._actions) == 1 or flatten(output, ("action",)).keys() != self._actions.keys()):
+        if paired and (
+            len(self._actions) == 1 or flatten(output, ("action",)).keys() != self._actions.keys()
+        ):
             return output[0], output[1], None
         return output, {}, None
 
@@ -106,9 +124,13 @@ class Actor:
 
 def to_tensors(columns: Columns, device: torch.device) -> Any:
     """One tree of tensors, from columns that share a root such as "obs"."""
-    tensors = {path: torch.from_numpy(array) for path, array in columns.items()}
-    if device.type != "cpu":
-        tensors = {path: tensor.to(device) for path, tensor in tensors.items()}
+    tensors = {}
+    for path, array in columns.items():
+        tensors[path] = (
+            torch.from_numpy(array) if device == CPU else torch.from_numpy(array).to(device)
+        )
+        if len(path) == 1:
+            return tensors[path]
     return unflatten(tensors, depth=1)
 
 

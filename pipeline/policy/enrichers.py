@@ -75,7 +75,9 @@ class TDPriority:
                 f"the actions run from {action.min()} to {action.max()}. Check first_action."
             )
         reward, stops = _reward(part, policy), _stops(part)
-        target = one_step = reward + self.gamma * np.where(part.columns[TERMINATED], 0, next_q.max(2))
+        target = one_step = reward + self.gamma * np.where(
+            part.columns[TERMINATED], 0, next_q.max(2)
+        )
         for _ in range(min(self.n_step, len(reward)) - 1):
             target = np.where(stops, one_step, reward + self.gamma * np.roll(target, -1, axis=0))
         error = np.abs(target - np.take_along_axis(q, taken[..., None], 2)[..., 0])
@@ -97,7 +99,9 @@ def _evaluate(part: Part, policy: Any, method: str) -> tuple[np.ndarray, np.ndar
     Most rows' `next_obs` is the next row's `obs`, so only the others join the batch.
     """
     if not hasattr(policy, method):
-        raise TypeError(f"This enricher calls policy.{method}(obs), but the policy has no such method.")
+        raise TypeError(
+            f"This enricher calls policy.{method}(obs), but the policy has no such method."
+        )
     size = part.cut.size
     ends = np.flatnonzero(_stops(part) & part.columns[VALID] & ~part.columns[TERMINATED])
     obs, state = {}, {}
@@ -134,5 +138,7 @@ def _reward(part: Part, policy: Any) -> np.ndarray:
 
 
 def _device(policy: Any) -> torch.device:
-    tensors = [*policy.parameters(), *policy.buffers()] if isinstance(policy, torch.nn.Module) else []
+    tensors = (
+        [*policy.parameters(), *policy.buffers()] if isinstance(policy, torch.nn.Module) else []
+    )
     return tensors[0].device if tensors else torch.device("cpu")

@@ -21,7 +21,9 @@ def enrich(spec: Spec, loaded: LoadedPolicy, part: Part, seed: int, age: int) ->
     with own_random_state(own_seed, loaded.device), torch.no_grad():
         for function in spec.enrichments:
             seen = replace(part, columns=part.columns | added) if added else part
-            chunk = Chunk([seen], age * spec.workers + part.worker, part.worker, loaded.version, seed)
+            chunk = Chunk(
+                [seen], age * spec.workers + part.worker, part.worker, loaded.version, seed
+            )
             name = f"The enricher {getattr(function, '__name__', type(function).__name__)}"
             result = function(chunk, loaded.policy)
             if not isinstance(result, Mapping):

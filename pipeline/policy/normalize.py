@@ -31,7 +31,9 @@ class _Moments(nn.Module):
     @torch.no_grad()
     def _absorb(self, values: torch.Tensor) -> None:
         if values.shape[values.ndim - self.mean.ndim :] != self.mean.shape:
-            raise ValueError(f"Rows of shape {tuple(self.mean.shape)} cannot come from {tuple(values.shape)}.")
+            raise ValueError(
+                f"Rows of shape {tuple(self.mean.shape)} cannot come from {tuple(values.shape)}."
+            )
         rows = values.reshape(-1, *self.mean.shape).cpu().double()
         if not len(rows):
             return

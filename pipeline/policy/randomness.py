@@ -19,7 +19,9 @@ class Use(IntEnum):
 
 def seeds(seed: int, use: Use, *key: int, n: int = 1) -> list[int]:
     """`n` 32-bit seeds that are unrelated to those of any other `use` or `key`."""
-    state: list[int] = np.random.SeedSequence(seed, spawn_key=(use, *key)).generate_state(n).tolist()
+    state: list[int] = (
+        np.random.SeedSequence(seed, spawn_key=(use, *key)).generate_state(n).tolist()
+    )
     return state
 
 

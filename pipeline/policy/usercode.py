@@ -66,7 +66,11 @@ class UserCode:
         self._loaded = None
 
     def attempt(
-        self, worker: int, work: Callable[[], T], recover: Callable[[], None], evaluating: bool = False
+        self,
+        worker: int,
+        work: Callable[[], T],
+        recover: Callable[[], None],
+        evaluating: bool = False,
     ) -> Outcome[T]:
         """Does `work` as `worker`. An exception leads to a restart or to the outcome's error."""
         spec, cells = self.spec, self.pulse.cells

@@ -81,11 +81,15 @@ class ReplayBuffer:
             raise TypeError(f"priority must be pl.Prioritized(...) or None, not {priority!r}.")
         self.device, self.priority, self.shared = torch.device(device), priority, bool(shared)
         if shared and self.device.type != "cpu":
-            raise ValueError("A shared buffer lives on the host. Use sample(n, device=...) for a GPU.")
+            raise ValueError(
+                "A shared buffer lives on the host. Use sample(n, device=...) for a GPU."
+            )
         self._view = View(gamma, n_step, window)
         self._seed = np.random.SeedSequence(None if seed is None else whole("seed", seed, 0))
         self._rng = np.random.default_rng(self._seed)
-        self._memory = shared if isinstance(shared, Memory) else SharedMemory() if shared else Memory()
+        self._memory = (
+            shared if isinstance(shared, Memory) else SharedMemory() if shared else Memory()
+        )
         self._handles, self._pid = self._memory.array((1,), np.int64), os.getpid()
         self._stores = [Store(n, self.device, priority, self._memory) for n in self._shares()]
         self._uploaders: dict[torch.device, Uploader] = {}
@@ -101,7 +105,9 @@ class ReplayBuffer:
         A column `priority` sets initial priorities. Without one, rows get the largest so far.
         """
         if not isinstance(chunk, Chunk):
-            raise TypeError(f"add takes a pl.Chunk, not {type(chunk).__name__}. See Chunk.from_arrays.")
+            raise TypeError(
+                f"add takes a pl.Chunk, not {type(chunk).__name__}. See Chunk.from_arrays."
+            )
         parts = [(part, self._stores[0].initial_priorities(part)) for part in chunk.parts]
         for part in chunk.parts:
             self._admit(part.schema, part.frame_stack)
@@ -112,7 +118,15 @@ class ReplayBuffer:
         return added[0] if len(added) == 1 else join_ids(added)
 
     def add_step(
-        self, *, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any, **extras: Any
+        self,
+        *,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        **extras: Any,
     ) -> range:
         """Adds one transition of one environment, without a batch axis.
 
@@ -142,7 +156,9 @@ class ReplayBuffer:
     def repeat(self, ids: Any) -> Sequence[int]:
         """Appends these rows again, with the largest priority so far, and returns their new ids."""
         groups = list(self._live(id_array(ids)))
-        return join_ids([self._named(shard, self._stores[shard].repeat(own)) for shard, own, _ in groups])
+        return join_ids(
+            [self._named(shard, self._stores[shard].repeat(own)) for shard, own, _ in groups]
+        )
 
     # Reading
 
@@ -252,7 +268,9 @@ class ReplayBuffer:
         files.save(path, type(self)._KIND, self._options(), self._rng, self._stores)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], device: Device = "cpu", shared: bool = False) -> Self:
+    def load(
+        cls, path: str | os.PathLike[str], device: Device = "cpu", shared: bool = False
+    ) -> Self:
         """Reads a saved buffer. Rows added afterwards start new episodes."""
         ReplayBuffer(1, device, shared=shared)  # a fault in these arguments is not the file's
         with files.opened(path, cls._KIND) as saved:
@@ -264,7 +282,9 @@ class ReplayBuffer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.shared:
-            raise TypeError("Only a buffer with shared=True can be passed on. To copy one, save and load it.")
+            raise TypeError(
+                "Only a buffer with shared=True can be passed on. To copy one, save and load it."
+            )
         options = self._options() | {"priority": self.priority and replace(self.priority)}
         return _attach, (type(self), options | {"seed": self._seed.entropy, "shared": self._memory})
 
@@ -380,7 +400,9 @@ class ReplayBuffer:
 
     def _need_priorities(self) -> Prioritized:
         if self.priority is None:
-            raise ValueError("This buffer draws uniformly. Build it with priority=pl.Prioritized().")
+            raise ValueError(
+                "This buffer draws uniformly. Build it with priority=pl.Prioritized()."
+            )
         return self.priority
 
     def _live(self, ids: np.ndarray) -> Iterator[tuple[int, np.ndarray, Any]]:
@@ -398,7 +420,9 @@ class ReplayBuffer:
             for path, array in computed.items():
                 gathered[path] = torch.from_numpy(array)
         else:
-            uploader = self._uploaders.get(target) or self._uploaders.setdefault(target, Uploader(target))
+            uploader = self._uploaders.get(target) or self._uploaders.setdefault(
+                target, Uploader(target)
+            )
             gathered |= zip(computed, uploader.upload(list(computed.values())), strict=True)
         batch: Batch = unflatten(gathered)
         return batch

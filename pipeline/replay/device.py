@@ -35,7 +35,9 @@ class Uploader:
             np.ndarray(array.shape, array.dtype, staging.numpy(), start)[...] = array
         cuda = self.device.type == "cuda"
         there = staging[: starts[-1]].to(self.device, non_blocking=cuda, copy=True)
-        self._slots.append((staging, torch.cuda.current_stream(self.device).record_event() if cuda else None))
+        self._slots.append(
+            (staging, torch.cuda.current_stream(self.device).record_event() if cuda else None)
+        )
         return [
             there[start : start + x.nbytes].view(TORCH_DTYPES[x.dtype]).view(x.shape)
             for x, start in zip(arrays, starts, strict=False)
@@ -52,7 +54,9 @@ class Uploader:
                 if len(staging) >= size:
                     return staging
         size = 1 << max(size - 1, 1).bit_length()
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda")
+        return torch.empty(
+            size, dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda"
+        )
 
     def _held(self) -> int:
         return sum(len(staging) for staging, _ in self._slots)
@@ -123,7 +127,9 @@ class DeviceTable:
     def _allocate(self, rows: int, path: Path) -> torch.Tensor:
         """In the widest words that divide a row, which a GPU moves fastest."""
         size = self._sizes[path]
-        word = next(t for t in (torch.int64, torch.int32, torch.int16, torch.uint8) if not size % t.itemsize)
+        word = next(
+            t for t in (torch.int64, torch.int32, torch.int16, torch.uint8) if not size % t.itemsize
+        )
         return torch.empty((rows, size // word.itemsize), dtype=word, device=self._uploader.device)
 
     def _grow(self, rows: int) -> None:

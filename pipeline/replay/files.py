@@ -4,7 +4,6 @@ Bulk columns are streamed in pieces, both ways. Nothing in a file is trusted: zi
 damage, and every size and index is checked before it is used.
 """
 
-import glob
 import math
 import os
 import zipfile
@@ -12,16 +11,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
-import psutil
 
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID
 from pipeline.data.schema import Leaf, Schema
 from pipeline.data.tree import Path as ColumnPath
 from pipeline.data.tree import is_tree
+from pipeline.replay.drafts import replacing
 from pipeline.replay.links import END, FIRST, FRAMES
 from pipeline.replay.priorities import Prioritized
 from pipeline.replay.store import Form, Store
@@ -59,36 +58,24 @@ class _Header(_Stamp):
 
 
 def save(
-    path: str | os.PathLike[str], kind: str, options: dict[str, Any], rng: np.random.Generator, stores: list[Store]
+    path: str | os.PathLike[str],
+    kind: str,
+    options: dict[str, Any],
+    rng: np.random.Generator,
+    stores: list[Store],
 ) -> None:
     state, first = rng.bit_generator.state, stores[0]
-    random_state = (*(hex(state["state"][k]) for k in ("state", "inc")), state["has_uint32"], state["uinteger"])
+    random_state = (
+        *(hex(state["state"][k]) for k in ("state", "inc")),
+        state["has_uint32"],
+        state["uinteger"],
+    )
     options = options | {"priority": options["priority"] and asdict(options["priority"])}
     form = None if first.schema is None else Form.of(first.schema, first.frame_stack)
-    with _replacing(Path(path)) as file, zipfile.ZipFile(file, "w") as archive:
+    with replacing(Path(path)) as file, zipfile.ZipFile(file, "w") as archive:
         shards = [_write_store(archive, i, store) for i, store in enumerate(stores)] if form else []
         header = _Header(FORMAT, VERSION, kind, options, random_state, form, shards)  # type: ignore[arg-type]
         archive.writestr(zipfile.ZipInfo("header.json"), msgspec.json.encode(header))
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A draft that takes `path`'s place once it is on disk. Drafts of killed processes are removed."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for draft in path.parent.glob(f".{glob.escape(path.name)}.*.draft"):
-        pid = draft.suffixes[-2][1:]
-        if pid.isdecimal() and not psutil.pid_exists(int(pid)):
-            draft.unlink(missing_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
-    try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _write_store(archive: zipfile.ZipFile, shard: int, store: Store) -> _Shard:
@@ -111,7 +98,9 @@ def _write_store(archive: zipfile.ZipFile, shard: int, store: Store) -> _Shard:
         write("priority", [store.tree.values[slots].astype("<f8")])
     for name, path, table, pieces in _bulk(store, slots, used):
         write(name, (store.read(table, rows, [path])[path] for rows in pieces))
-    return _Shard(store.ids.start, len(slots), len(used), float(store.tree.largest) if store.tree else 1.0)
+    return _Shard(
+        store.ids.start, len(slots), len(used), float(store.tree.largest) if store.tree else 1.0
+    )
 
 
 def _bulk(
@@ -133,7 +122,9 @@ class Saved:
         self._archive, self._header = archive, _read_header(archive, kind)
         options, form = self._header.options, self._header.form
         #: The arguments that build an empty buffer like the saved one.
-        self.options = options | {"priority": options["priority"] and Prioritized(**options["priority"])}
+        self.options = options | {
+            "priority": options["priority"] and Prioritized(**options["priority"])
+        }
         self.schema, self.frame_stack = form and _checked(form), form and form.frame_stack
 
     def restore(self, rng: np.random.Generator, stores: list[Store]) -> None:
@@ -158,13 +149,18 @@ def opened(path: str | os.PathLike[str], kind: str) -> Iterator[Saved]:
                 _check_members(archive.infolist(), os.fstat(file.fileno()).st_size)
                 yield Saved(archive, kind)
         except _DAMAGE as error:
-            raise ValueError(f"{path} is not a whole replay file that this release can load: {error}") from None
+            raise ValueError(
+                f"{path} is not a whole replay file that this release can load: {error}"
+            ) from None
 
 
 def _check_members(members: list[zipfile.ZipInfo], length: int) -> None:
     if any(m.compress_type != zipfile.ZIP_STORED or m.flag_bits & 1 for m in members):
         raise ValueError("it is compressed or encrypted")
-    if any(not 0 <= m.header_offset < length for m in members) or sum(m.file_size for m in members) > length:
+    if (
+        any(not 0 <= m.header_offset < length for m in members)
+        or sum(m.file_size for m in members) > length
+    ):
         raise ValueError("it is cut short or damaged")
 
 
@@ -174,7 +170,9 @@ def _read_header(archive: zipfile.ZipFile, kind: str) -> _Header:
     text = archive.read("header.json")
     stamp = msgspec.json.decode(text, type=_Stamp)
     if (stamp.format, stamp.version) != (FORMAT, VERSION):
-        raise ValueError(f"it is {stamp.format!r:.40} version {stamp.version}, not {FORMAT!r} version {VERSION}")
+        raise ValueError(
+            f"it is {stamp.format!r:.40} version {stamp.version}, not {FORMAT!r} version {VERSION}"
+        )
     header = msgspec.json.decode(text, type=_Header)
     if header.kind != kind:
         raise ValueError(f"it holds a {header.kind!r:.40}, not a {kind!r}; call that class's load")
@@ -203,7 +201,11 @@ def _read_store(archive: zipfile.ZipFile, number: int, store: Store, shard: _Sha
         raise ValueError("it has more rows than its capacity")
     (earlier,) = read("earlier", "<i4", [(shard.frames,)])
     fields = {name: next(read(name, dtype, [(shard.rows,)])) for name, dtype in _ROW_FIELDS.items()}
-    for values, limit in ((earlier, shard.frames), (fields["frame"], shard.frames), (fields["ahead"], shard.rows)):
+    for values, limit in (
+        (earlier, shard.frames),
+        (fields["frame"], shard.frames),
+        (fields["ahead"], shard.rows),
+    ):
         if len(values) and not 0 <= values.min() <= values.max() < limit:
             raise ValueError("its rows are linked to rows that it does not have")
     slots = np.arange(shard.first, shard.first + shard.rows) % store.capacity
@@ -211,14 +213,18 @@ def _read_store(archive: zipfile.ZipFile, number: int, store: Store, shard: _Sha
         store.rows[name][slots] = values
     store.frames["earlier"][: shard.frames] = earlier
     if store.priority and store.tree:
-        priorities = np.append(next(read("priority", "<f8", [(shard.rows,)])), shard.largest_priority)
+        priorities = np.append(
+            next(read("priority", "<f8", [(shard.rows,)])), shard.largest_priority
+        )
         store.priority.check(priorities)
         store.tree.values[np.append(slots, -1)] = priorities
 
     assert store.schema is not None
     for name, path, table, pieces in _bulk(store, slots, np.arange(shard.frames)):
         dtype, shape = store.schema[path]
-        for rows, values in zip(pieces, read(name, dtype, [(len(r), *shape) for r in pieces]), strict=True):
+        for rows, values in zip(
+            pieces, read(name, dtype, [(len(r), *shape) for r in pieces]), strict=True
+        ):
             table.write(np.column_stack([rows, np.arange(len(rows))]), {path: values})
     store.counters[[FIRST, END, FRAMES]] = shard.first, shard.first + shard.rows, shard.frames
     store.rebuild()

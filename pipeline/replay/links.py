@@ -35,7 +35,9 @@ FIRST, END, FREE, FRAMES = range(4)
 
 
 @kernel
-def evict(rows: np.ndarray, frames: np.ndarray, counters: np.ndarray, depth: int, first: int) -> None:
+def evict(
+    rows: np.ndarray, frames: np.ndarray, counters: np.ndarray, depth: int, first: int
+) -> None:
     """Drops the rows below id `first`, newest first, so that their frames are reused in order."""
     start, stop, free = counters[FIRST], min(first, counters[END]), counters[FREE]
     counters[FIRST] = max(start, first)

@@ -79,9 +79,13 @@ class Pool(ReplayBuffer):
         store = self._stores[shard]
         first = store.ids.start
         ids = store.add(part, priorities)
-        store.drop_oldest((first - store.ids.start) % self.evict_block)  # the rest of the last block
+        store.drop_oldest(
+            (first - store.ids.start) % self.evict_block
+        )  # the rest of the last block
         if self.drop_block and self.drop_every:
-            store.drop_oldest(self.drop_block * (ids.stop // self.drop_every - ids.start // self.drop_every))
+            store.drop_oldest(
+                self.drop_block * (ids.stop // self.drop_every - ids.start // self.drop_every)
+            )
         return self._named(shard, ids)
 
     def _next_id(self, shard: int) -> int:

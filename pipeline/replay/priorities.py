@@ -126,7 +126,10 @@ def _set(
         n = m
         for parent in changed[:n]:
             at = starts[level] + parent * _FAN
-            halves = _sum4(nodes, at) + _sum4(nodes, at + 4), _sum4(nodes, at + 8) + _sum4(nodes, at + 12)
+            halves = (
+                _sum4(nodes, at) + _sum4(nodes, at + 4),
+                _sum4(nodes, at + 8) + _sum4(nodes, at + 12),
+            )
             nodes[starts[level + 1] + parent] = halves[0] + halves[1]
 
 

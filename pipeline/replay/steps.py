@@ -24,10 +24,14 @@ class Steps:
         self.count = 0
         self.room = max(1, min(_MOST_STEPS, _MOST_BYTES // sum(row_bytes(schema).values())))
         self._schema = schema
-        arrays = {p: np.ones((self.room + 1, 1, *shape), dtype) for p, (dtype, shape) in schema.items()}
+        arrays = {
+            p: np.ones((self.room + 1, 1, *shape), dtype) for p, (dtype, shape) in schema.items()
+        }
         self._frames = {path: x for path, x in arrays.items() if path[0] == "obs"}
         self._columns = {path: x for path, x in arrays.items() if path[0] != "obs"}
-        self._leaves = {path: leaf for path, leaf in schema.items() if path not in (*_OUTCOME, VALID)}
+        self._leaves = {
+            path: leaf for path, leaf in schema.items() if path not in (*_OUTCOME, VALID)
+        }
         self._plain = [(path, self._columns[path]) for path in self._leaves if path[0] != "obs"]
         self._observed = [(path, rename(path, "next_obs"), x) for path, x in self._frames.items()]
         self._leaves |= {after: schema[path] for path, after, _ in self._observed}
@@ -80,7 +84,9 @@ class Steps:
         finals: dict[Path, np.ndarray] = {}
         if self._finals:
             cut[list(self._finals)] = True
-            finals = {p: np.stack([last[p] for last in self._finals.values()]) for p in self._frames}
+            finals = {
+                p: np.stack([last[p] for last in self._finals.values()]) for p in self._frames
+            }
         columns = {path: x[:n] for path, x in self._columns.items()}
         frames = {path: x[: n + 1] for path, x in self._frames.items()}
         follows, self._key = self._key, object()

@@ -35,7 +35,9 @@ class Form:
 
     @classmethod
     def of(cls, schema: Schema, frame_stack: int | None) -> "Form":
-        return cls(tuple((p, DTYPE_NAMES[x.dtype], x.shape) for p, x in schema.items()), frame_stack)
+        return cls(
+            tuple((p, DTYPE_NAMES[x.dtype], x.shape) for p, x in schema.items()), frame_stack
+        )
 
     def schema(self) -> Schema:
         return {path: Leaf(DTYPES[dtype], shape) for path, dtype, shape in self.columns}
@@ -50,7 +52,9 @@ class Store:
         self.capacity, self.device, self.priority, self.memory = capacity, device, priority, memory
         self.counters = memory.array((_COUNTERS,), np.int64)
         self._cells = memoryview(self.counters)  # type: ignore[arg-type]
-        self._form = memory.array((_FORM_BYTES,), np.uint8) if isinstance(memory, SharedMemory) else None
+        self._form = (
+            memory.array((_FORM_BYTES,), np.uint8) if isinstance(memory, SharedMemory) else None
+        )
         self.rows = memory.array((capacity,), ROW)
         self.tree = priority and SumTree(capacity, priority, memory)
         self.uploader = None if device.type == "cpu" else Uploader(device)
@@ -82,7 +86,12 @@ class Store:
         if self.schema is None:
             return total
         frames = max(self.capacity, self._cells[FRAMES])
-        return total + frames * FRAME.itemsize + self.obs.nbytes(frames) + self.columns.nbytes(self.capacity)
+        return (
+            total
+            + frames * FRAME.itemsize
+            + self.obs.nbytes(frames)
+            + self.columns.nbytes(self.capacity)
+        )
 
     def admit(self, schema: Schema, frame_stack: int | None, stores: int = 1) -> None:
         """Takes on the first schema, if that many `stores` like this would fit, and refuses others."""
@@ -119,7 +128,14 @@ class Store:
         self._cells[_DIRTY] = 1
         flags = columns[TERMINATED], columns[TRUNCATED], columns[VALID], part.cut
         row_copies, frame_copies = links.append(
-            self.rows, self.frames, self.counters, part.steps, columns[REWARD], *flags, part.stacks, last
+            self.rows,
+            self.frames,
+            self.counters,
+            part.steps,
+            columns[REWARD],
+            *flags,
+            part.stacks,
+            last,
         )
         self.columns.write(row_copies, columns)
         self.obs.write(frame_copies, part.frames, part.finals)
@@ -190,7 +206,9 @@ class Store:
 
     @staticmethod
     def read(table: Table, rows: np.ndarray, paths: list[Path]) -> Columns:
-        return {path: x.numpy(force=True) for path, x in table.gather(rows, rows.shape, paths).items()}
+        return {
+            path: x.numpy(force=True) for path, x in table.gather(rows, rows.shape, paths).items()
+        }
 
     def _commit(self, start: int, count: int, priorities: np.ndarray | None) -> range:
         if self.tree:
@@ -206,16 +224,24 @@ class Store:
         if self.priority and PRIORITY in schema and np.prod(schema[PRIORITY].shape) != 1:
             raise ValueError(f"priority must be one number a row, not {schema[PRIORITY]}.")
         bulk = stores * self.capacity * sum(row_bytes(schema).values())
-        check_room(stores * (self.nbytes + self.capacity * FRAME.itemsize) + (0 if self.uploader else bulk))
+        check_room(
+            stores * (self.nbytes + self.capacity * FRAME.itemsize) + (0 if self.uploader else bulk)
+        )
         if self.device.type == "cuda":
-            cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-            check_room(bulk, torch.cuda.mem_get_info(self.device)[0] + cached, f"{self.device}'s memory")
+            cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(
+                self.device
+            )
+            check_room(
+                bulk, torch.cuda.mem_get_info(self.device)[0] + cached, f"{self.device}'s memory"
+            )
 
     def _allocate(self, schema: Schema, frame_stack: int | None) -> None:
         self.depth = frame_stack or 1
         most_frames = self.capacity * (self.depth + 1)
         obs = {path: leaf for path, leaf in schema.items() if path[0] == "obs"}
-        rest = {path: leaf for path, leaf in schema.items() if path not in obs and path not in _IN_ROWS}
+        rest = {
+            path: leaf for path, leaf in schema.items() if path not in obs and path not in _IN_ROWS
+        }
         with self.memory.all_or_nothing():
             self.frames = self.memory.array((most_frames,), FRAME)
             self.obs, self.columns = self._table(obs, most_frames), self._table(rest, self.capacity)

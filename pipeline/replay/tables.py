@@ -9,12 +9,12 @@ import torch
 from pipeline.data.kernel import kernel
 from pipeline.data.schema import Columns, Schema
 from pipeline.data.tree import Path
-from pipeline.data.intrinsics import AHEAD, copy_bytes, prefetch
+from pipeline.data.intrinsics import AHEAD, LINE, copy_bytes, fence, prefetch, stream_line
 from pipeline.replay.memory import Memory
 
 Tensors = dict[Path, torch.Tensor]
 
-_LINE = 64
+_STREAM_BYTES = 2**12
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -36,13 +36,17 @@ def row_bytes(schema: Schema) -> dict[Path, int]:
 class HostTable:
     def __init__(self, schema: Schema, most: int, memory: Memory) -> None:
         self._schema, self._sizes = schema, row_bytes(schema)
-        self._columns = {p: memory.array((most * size,), np.uint8) for p, size in self._sizes.items()}
+        self._columns = {
+            p: memory.array((most * size,), np.uint8) for p, size in self._sizes.items()
+        }
 
     def write(self, copies: np.ndarray, source: Columns, more: Columns | None = None) -> None:
         for path, column in self._columns.items():
             if path in source:
                 rest = np.frombuffer(more[path], np.uint8) if more else _NOTHING
-                _scatter(column, self._sizes[path], copies, np.frombuffer(source[path], np.uint8), rest)
+                _scatter(
+                    column, self._sizes[path], copies, np.frombuffer(source[path], np.uint8), rest
+                )
 
     def gather(self, rows: np.ndarray, shape: tuple[int, ...], paths: list[Path]) -> Tensors:
         tensors = {}
@@ -71,21 +75,35 @@ def _scatter(
         ):
             n += 1
         if start * size < len(source):
-            copy_bytes(column, to * size, source, start * size, n * size)
+            _store(column, to * size, source, start * size, n * size)
         else:
-            copy_bytes(column, to * size, more, start * size - len(source), n * size)
+            _store(column, to * size, more, start * size - len(source), n * size)
         i += n
+    fence()
+
+
+@kernel
+def _store(column: np.ndarray, to: int, source: np.ndarray, start: int, size: int) -> None:
+    """Large pieces will not be read soon, and go three times as fast if they skip the cache."""
+    done = 0
+    if size >= _STREAM_BYTES:
+        done = -to % LINE  # columns begin on a page
+        copy_bytes(column, to, source, start, done)
+        while done + LINE <= size:
+            stream_line(column, to + done, source, start + done)
+            done += LINE
+    copy_bytes(column, to + done, source, start + done, size - done)
 
 
 @kernel
 def _gather(column: np.ndarray, size: int, rows: np.ndarray) -> np.ndarray:
     """The result is aligned as torch would, so that what is computed from it is repeatable."""
-    out = np.empty(len(rows) * size + _LINE, np.uint8)
-    skip = -np.int64(out.ctypes.data) % _LINE
+    out = np.empty(len(rows) * size + LINE, np.uint8)
+    skip = -np.int64(out.ctypes.data) % LINE
     for i in range(-AHEAD, len(rows)):
         if i + AHEAD < len(rows):
             prefetch(column, rows[i + AHEAD] * size)
-            prefetch(column, rows[i + AHEAD] * size + min(size - 1, _LINE))
+            prefetch(column, rows[i + AHEAD] * size + min(size - 1, LINE))
         if i >= 0 and rows[i] >= 0:
             copy_bytes(out, skip + i * size, column, rows[i] * size, size)
         elif i >= 0:

@@ -31,7 +31,9 @@ class View:
             object.__setattr__(self, "window", sides)
 
     def check_names(self, schema: Schema, prioritized: bool) -> None:
-        added = ["id", "discount"] + ["weight"] * prioritized + ["mask", "anchor"] * bool(self.window)
+        added = (
+            ["id", "discount"] + ["weight"] * prioritized + ["mask", "anchor"] * bool(self.window)
+        )
         for path in schema:
             if path[0] in added:
                 raise ValueError(f"Samples have a column {path[0]!r} of their own. Rename yours.")
@@ -45,7 +47,9 @@ class View:
             shape, flat = window.shape, window.ravel()
         n, depth = len(flat), store.depth
         values, flags = np.empty((2, n), np.float32), np.empty((2, n), np.bool_)
-        plan = walk.transitions(store.rows, store.frames, flat, depth, self.n_step, self.gamma, values, flags)
+        plan = walk.transitions(
+            store.rows, store.frames, flat, depth, self.n_step, self.gamma, values, flags
+        )
         if self.window:
             values, flags = values.reshape(2, *shape), flags.reshape(2, *shape)
         computed[("reward",)], computed[("discount",)] = values[0], values[1]

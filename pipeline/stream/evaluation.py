@@ -15,7 +15,13 @@ class Evaluation:
     """
 
     def __init__(
-        self, session: Session, snapshots: list[Snapshot], episodes: int, seed: int, rows: bool, video: str
+        self,
+        session: Session,
+        snapshots: list[Snapshot],
+        episodes: int,
+        seed: int,
+        rows: bool,
+        video: str,
     ) -> None:
         self._session, self._seed = session, seed
         share, extra = divmod(episodes, session.spec.workers)
@@ -34,7 +40,9 @@ class Evaluation:
         return [parts[i : i + len(self._shares)] for i in range(0, len(parts), len(self._shares))]
 
     def _awaited(self) -> list[int]:
-        return [entry.ticket.worker for entry in self._running] or list(range(self._session.spec.workers))
+        return [entry.ticket.worker for entry in self._running] or list(
+            range(self._session.spec.workers)
+        )
 
     def _advance(self) -> list[Part] | None:
         session, tickets = self._session, self._session.tickets
@@ -48,7 +56,11 @@ class Evaluation:
             elif entry in self._running and not session.crew.present(worker):
                 self._file(self._running.pop(entry), None)
         for worker in range(tickets.workers):
-            if self._pending and session.crew.present(worker) and not tickets.head(worker, "evaluate"):
+            if (
+                self._pending
+                and session.crew.present(worker)
+                and not tickets.head(worker, "evaluate")
+            ):
                 number = self._pending.pop()
                 snapshot, job = self._jobs[number]
                 entry = tickets.issue(worker, snapshot, self._seed, job)

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from time import perf_counter
+from time import perf_counter, time
 from typing import Any
 
 from pipeline.data.chunk import Chunk
@@ -55,14 +55,18 @@ class Feed:
             self._lags.append(self.snapshot.version - entry.ticket.version)
 
         self._in_round = (self._in_round + len(entries)) % self._spec.workers
-        if self.tally.steps >= (self._spec.total_steps or math.inf) and (rollout or not self._in_round):
+        if self.tally.steps >= (self._spec.total_steps or math.inf) and (
+            rollout or not self._in_round
+        ):
             self.ended = self._session.finished = True
         if perf_counter() - self._reported_at > _REPORT_SECONDS:
             self._session.tell(Report(self._figures()))
             self._reported_at = perf_counter()
 
         parts, version = [e.content for e in entries], min(e.ticket.version for e in entries)
-        chunk = Chunk(parts, self._delivered, None if rollout else parts[0].worker, version, self._spec.seed)
+        chunk = Chunk(
+            parts, self._delivered, None if rollout else parts[0].worker, version, self._spec.seed
+        )
         self._delivered += 1
         self._held, self._delivered_at = len(entries), perf_counter()
         return chunk
@@ -97,7 +101,11 @@ class Feed:
         while True:
             for entry in tickets.renew(self.snapshot):
                 self._session.send(entry)
-            taken = tickets.next_rollout(self._session.crew.excused()) if rollout else tickets.next_chunk()
+            taken = (
+                tickets.next_rollout(self._session.crew.excused())
+                if rollout
+                else tickets.next_chunk()
+            )
             for entry in taken or ():
                 self._session.settle(entry)
             if taken or not tickets.owes:  # a void answer leaves a permit to return
@@ -110,7 +118,15 @@ class Feed:
     def _figures(self) -> dict[str, Any]:
         """What `pipeline top` shows."""
         stats = self.stats()
-        names = ("steps", "episodes", "mean_return", "mean_length", "policy_lag", "restarts", "bottleneck")
+        names = (
+            "steps",
+            "episodes",
+            "mean_return",
+            "mean_length",
+            "policy_lag",
+            "restarts",
+            "bottleneck",
+        )
         figures = {name: getattr(stats, name) for name in names}
         earlier, self._reported_steps = self._reported_steps, stats.steps
         recent = stats.steps_per_second
@@ -118,6 +134,7 @@ class Feed:
             recent = (stats.steps - earlier) / (perf_counter() - self._reported_at)
         return figures | {
             "steps_per_second": recent,
+            "time": time(),
             "version": self.snapshot.version,
-            "seconds": {str(worker): split for worker, split in self._timings.workers.items()},
+            "seconds": self._timings.of_workers(),
         }

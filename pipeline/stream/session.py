@@ -151,7 +151,9 @@ class Session:
                 layout = tuple(column for column in full_layout(answer) if column[0] != VIDEO)
                 chunk_schema(layout, None, self.spec.frame_stack)
             except BadMessage as error:
-                raise WorkerError(f"worker {answer.worker} sent a bad evaluation: {error}") from None
+                raise WorkerError(
+                    f"worker {answer.worker} sent a bad evaluation: {error}"
+                ) from None
         return read_part(answer, body, self.spec, self._segments, keep=True)
 
     def _check_crew(self, wait: Wait[Any], stuck: bool) -> None:
@@ -176,7 +178,10 @@ class Session:
 
     def _describe(self, wait: Wait[Any]) -> str:
         awaited = list(wait.awaited())
-        names = [f"worker {w}" + ("" if self.crew.present(w) else " (not connected)") for w in awaited[:8]]
+        names = [
+            f"worker {w}" + ("" if self.crew.present(w) else " (not connected)")
+            for w in awaited[:8]
+        ]
         text = ", ".join(names) + (f" and {len(awaited) - 8} more" if len(awaited) > 8 else "")
         if not self._link.welcomed:
             return f"the collector at {self._link.endpoint}, and through it {text or 'a worker'}"

@@ -108,6 +108,11 @@ class Timings:
         if len(self._learner) > 4 * len(self.workers):
             self._learner.popleft()
 
+    def of_workers(self) -> dict[str, dict[str, float]]:
+        """Each worker's own seconds per chunk, which leaves out what enricher processes do."""
+        elsewhere = {"enricher": 0.0} if self._enrichers else {}
+        return {str(worker): split | elsewhere for worker, split in self.workers.items()}
+
     def bottleneck(self) -> str | None:
         if not self.workers:
             return None

@@ -123,8 +123,12 @@ class Stream:
         rows are drawn for each further row added.
         """
         whole("batch_size", batch_size, 1)
-        ratio = Fraction(positive("samples_per_insert", samples_per_insert)).limit_denominator(10**9)
-        least = min(batch_size, buffer.capacity) if min_size is None else whole("min_size", min_size, 0)
+        ratio = Fraction(positive("samples_per_insert", samples_per_insert)).limit_denominator(
+            10**9
+        )
+        least = (
+            min(batch_size, buffer.capacity) if min_size is None else whole("min_size", min_size, 0)
+        )
         if least > buffer.capacity:
             raise ValueError(
                 f"min_size is {least}, but the buffer's capacity is {buffer.capacity}, "
@@ -233,7 +237,9 @@ class Stream:
         suffix, started = paths[0].suffix.lower() if paths else "", time.perf_counter()
         results = []
         with self._feed.paused():
-            played = Evaluation(self._session, snapshots, episodes, seed, into is not None, suffix).run()
+            played = Evaluation(
+                self._session, snapshots, episodes, seed, into is not None, suffix
+            ).run()
         for i, parts in enumerate(played):
             if paths:
                 paths[i].write_bytes(parts[0].columns.pop(VIDEO).tobytes())
@@ -250,7 +256,9 @@ class Stream:
         latest = self._feed.snapshot
         merged = latest.settings
         if settings:
-            merged = merged | {name: codec.plain(x, f"The setting {name}", 1) for name, x in settings.items()}
+            merged = merged | {
+                name: codec.plain(x, f"The setting {name}", 1) for name, x in settings.items()
+            }
             codec.encode(Weights(MAX_SEED, version, merged))
         tensors = latest.tensors if policy is None else self._snapshotter.copy(policy)
         return Snapshot(version, tensors, merged)

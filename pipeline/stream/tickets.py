@@ -39,7 +39,9 @@ class _Line:
 
 
 class Tickets:
-    def __init__(self, run: int, workers: int, prefetch: int, strict: bool, seed: int, host: str) -> None:
+    def __init__(
+        self, run: int, workers: int, prefetch: int, strict: bool, seed: int, host: str
+    ) -> None:
         self.run, self.workers, self.seed = run, workers, seed
         self._permits, self._strict, self._host = prefetch + 1, strict, host
         self._lines: defaultdict[tuple[int, Lane], _Line] = defaultdict(_Line)
@@ -69,7 +71,18 @@ class Tickets:
     def issue(self, worker: int, snapshot: Any, seed: int, job: Job | None = None) -> Open:
         line = self._lines[worker, "train" if job is None else "evaluate"]
         index, age = line.end, line.end - line.origin
-        ticket = Ticket(self.run, worker, index, line.floor, snapshot.version, seed, self._epoch, age, self._host, job)
+        ticket = Ticket(
+            self.run,
+            worker,
+            index,
+            line.floor,
+            snapshot.version,
+            seed,
+            self._epoch,
+            age,
+            self._host,
+            job,
+        )
         entry = line.open[index] = Open(ticket, snapshot, next(self._clock))
         return entry
 

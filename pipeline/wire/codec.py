@@ -6,15 +6,13 @@ Every limit is checked before sending, and again before anything is allocated fo
 from collections.abc import Sequence
 from typing import Any
 
-import msgpack
 import msgspec
 import numpy as np
 
 from pipeline.data.errors import BadMessage
-from pipeline.wire.messages import PROTOCOL, Message, Weights
+from pipeline.wire.messages import Hello, Message, Report, Weights
 
 MAX_HEADER_BYTES = 2**20
-MAX_LIST = 4096
 MAX_NESTING = 32
 MAX_FRAME_BYTES = 2**24
 MAX_FRAMES = 4096
@@ -26,6 +24,8 @@ Frame = Any
 Body = Sequence[Frame]
 
 _encoder = msgspec.msgpack.Encoder()
+_skimmer, _decoder = msgspec.msgpack.Decoder(msgspec.Raw), msgspec.msgpack.Decoder(Message)
+_FREE_FORM = {Hello: "terms", Weights: "settings", Report: "figures"}
 
 
 def encode(message: Message, body: Body = ()) -> list[Frame]:
@@ -38,7 +38,8 @@ def encode(message: Message, body: Body = ()) -> list[Frame]:
             view, size = memoryview(frame), MAX_FRAME_BYTES
             frames += [view[start : start + size] for start in range(0, len(view), size)]
     _check_header(header)
-    _check_body(message, frames[1:])
+    if body:
+        _check_body(message, frames[1:])
     return frames
 
 
@@ -46,20 +47,15 @@ def decode(frames: Sequence[Frame]) -> tuple[Message, Body]:
     """Raises `BadMessage`, and nothing else, for whatever is not a message of this protocol."""
     _check_header(frames[0])
     try:
-        fields = msgpack.unpackb(frames[0], max_array_len=MAX_LIST, max_ext_len=0)
-        if isinstance(fields, dict) and fields.get("protocol", PROTOCOL) != PROTOCOL:
-            raise ValueError(
-                f"it speaks protocol {fields['protocol']!r:.20}, not {PROTOCOL}. "
-                "Install the same release everywhere"
-            )
-        message: Message = msgspec.convert(fields, Message)
-    except (ValueError, TypeError, RecursionError) as error:
+        # The first pass allocates nothing, and shows that lists are as long as they claim.
+        message: Message = _decoder.decode(_skimmer.decode(frames[0]))
+    except (ValueError, RecursionError) as error:
         raise BadMessage(f"A header is malformed: {str(error)[:200]!r}.") from None
-    for free_form in ("settings", "terms", "figures"):
-        if free_form in fields:
-            plain(fields[free_form], free_form)
-    _check_body(message, frames[1:])
-    return message, frames[1:]
+    if free_form := _FREE_FORM.get(type(message)):
+        plain(getattr(message, free_form), free_form)
+    if body := frames[1:]:
+        _check_body(message, body)
+    return message, body
 
 
 def plain(value: Any, name: str, depth: int = 0) -> Any:
@@ -73,8 +69,6 @@ def plain(value: Any, name: str, depth: int = 0) -> Any:
     if depth >= MAX_NESTING:
         raise BadMessage(f"{name} is nested more than {MAX_NESTING} deep.")
     if isinstance(value, (list, tuple)):
-        if len(value) > MAX_LIST:
-            raise BadMessage(f"{name} has a list of {len(value)} items; the limit is {MAX_LIST}.")
         return [plain(item, name, depth + 1) for item in value]
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return {key: plain(item, name, depth + 1) for key, item in value.items()}

@@ -62,7 +62,9 @@ class Link:
             try:
                 message, body = codec.decode(sockets.receive(self._socket))
             except BadMessage as error:
-                raise Refused(f"{self.endpoint} is not a collector that we can read. {error}") from None
+                raise Refused(
+                    f"{self.endpoint} is not a collector that we can read. {error}"
+                ) from None
             if isinstance(message, Refusal):
                 self.welcomed = False
                 raise Refused(f"The collector refused this {self.hello.role}: {message.reason}")
@@ -95,7 +97,9 @@ class Link:
             if self.welcomed:
                 heard, patience = time.monotonic(), PATIENCE
             elif time.monotonic() - heard > patience:
-                log.warning("This %s is waiting for a collector at %s.", self.hello.role, self.endpoint)
+                log.warning(
+                    "This %s is waiting for a collector at %s.", self.hello.role, self.endpoint
+                )
                 patience *= 2
 
     def reconnect(self) -> None:
@@ -114,7 +118,7 @@ class Link:
         self._socket = sockets.open_socket(self._context, zmq.DEALER, self.endpoint, self._insecure)
         self._monitor = self._socket.get_monitor_socket(_WATCHED, f"inproc://events-{new_token()}")
         self._polled = [(self._socket, int(zmq.POLLIN)), (self._monitor, int(zmq.POLLIN))]
-        self._socket.connect(self.endpoint)
+        self._socket.connect(self.endpoint.replace("//*:", "//127.0.0.1:"))
 
     def _on_event(self, event: int) -> None:
         self.welcomed = False

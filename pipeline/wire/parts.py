@@ -26,7 +26,9 @@ def read_part(answer: Answer, body: Body, spec: Spec, segments: Reader, keep: bo
             log.info("A chunk of worker %d names shared memory that is gone.", answer.worker)
             return None
         arrays = shared | arrays
-    part = Part.from_wire(arrays, spec.frame_stack, answer.worker, answer.incarnation, answer.sequence)
+    part = Part.from_wire(
+        arrays, spec.frame_stack, answer.worker, answer.incarnation, answer.sequence
+    )
     cuts = np.count_nonzero(part.cut)
     if any(len(finals) != cuts for finals in part.finals.values()):
         log.warning("Refused a chunk of worker %d: final_obs does not match cut.", answer.worker)

@@ -13,6 +13,7 @@ from pipeline.wire.codec import MAX_FRAME_BYTES, Frame
 from pipeline.wire.keys import key_pair, shared_secret
 
 _MAX_IPC_BYTES = 103  # macOS's limit; Linux allows 107
+_COPY_BYTES = 2**20  # below this, a copy costs less than the thread that pyzmq wakes to avoid one
 _HEARTBEAT_MS, _SILENCE_MS = 2_000, 15_000
 _NOW, _MORE, _EVENTS, _POLLIN = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
 
@@ -33,7 +34,9 @@ def ipc_path(endpoint: str) -> Path | None:
         raise ValueError(f"The endpoint {endpoint!r} must be ipc://PATH or tcp://HOST:PORT.")
     path = Path(endpoint.removeprefix("ipc://"))
     if len(bytes(path)) > _MAX_IPC_BYTES:
-        raise ValueError(f"The path of {endpoint} is too long: the limit is {_MAX_IPC_BYTES} bytes.")
+        raise ValueError(
+            f"The path of {endpoint} is too long: the limit is {_MAX_IPC_BYTES} bytes."
+        )
     return path
 
 
@@ -81,7 +84,17 @@ def bind(sock: zmq.Socket, endpoint: str) -> None:
     try:
         sock.bind(endpoint.replace("//localhost:", "//127.0.0.1:"))
     except zmq.ZMQError as error:
-        raise OSError(error.errno, f"Cannot listen on {endpoint}: {os.strerror(error.errno or 0)}") from None
+        raise OSError(
+            error.errno, f"Cannot listen on {endpoint}: {os.strerror(error.errno or 0)}"
+        ) from None
+
+
+def check_free(endpoint: str) -> None:
+    """Raises what `bind` would."""
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as sock:
+        bind(sock, endpoint)
+    if path := ipc_path(endpoint):
+        path.unlink()
 
 
 def remove_dead_socket(path: Path) -> None:
@@ -100,7 +113,12 @@ def send(sock: zmq.Socket, frames: list[Frame]) -> None:
     """Never blocks, and does not copy large frames: they must not change afterwards."""
     last = len(frames) - 1
     for i, frame in enumerate(frames):
-        _send(sock, frame, _NOW if i == last else _NOW | _MORE, len(frame) < zmq.COPY_THRESHOLD)
+        _send(
+            sock,
+            frame,
+            _NOW if i == last else _NOW | _MORE,
+            type(frame) is not zmq.Frame and len(frame) < _COPY_BYTES,
+        )
 
 
 def readable(sock: zmq.Socket) -> bool:

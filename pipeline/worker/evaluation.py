@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.data.part import CUT, REWARD, TERMINATED, TRUNCATED, VALID
+from pipeline.data.part import VALID
 from pipeline.data.schema import Columns
 from pipeline.policy.enriching import enrich
 from pipeline.policy.randomness import Use, own_random_state, seeds
@@ -19,8 +19,7 @@ from pipeline.wire.messages import VIDEO, Job
 from pipeline.worker.envs.base import Envs
 from pipeline.worker.envs.build import open_envs
 from pipeline.worker.runner import Runner
-
-_OUTCOMES = (REWARD, TERMINATED, TRUNCATED, VALID, CUT)
+from pipeline.worker.tape import OUTCOMES
 
 
 def evaluate(code: UserCode, job: Job, seed: int) -> Columns:
@@ -40,13 +39,14 @@ def evaluate(code: UserCode, job: Job, seed: int) -> Columns:
 
         video: Columns = {}
         with _filming(envs, job.video, video) as film:
-            tape, t, outcomes = runner.begin(allocate(runner.frames_layout(spec.horizon))), 0, []
+            layout = runner.layout(spec.horizon)
+            tape, t, outcomes = runner.begin(allocate(layout)), 0, []
             while remaining.any():
                 if t == tape.steps and job.rows:
                     tape.grow()
-                elif t == tape.steps:  # observations are not wanted, so write over them
-                    outcomes.append(tape.columns)
-                    tape, t = runner.begin(tape.frames), 0
+                elif t == tape.steps:  # observations are not wanted, so let them go
+                    outcomes.append({path: tape.columns[path] for path in OUTCOMES})
+                    tape, t = runner.begin(allocate(layout)), 0
                 if remaining[0]:
                     film()
                 runner.step(tape, t)
@@ -55,11 +55,13 @@ def evaluate(code: UserCode, job: Job, seed: int) -> Columns:
                 tape.columns[VALID][t] &= np.repeat(active, envs.agents)
                 t += 1
 
-        part = tape.part(t, job.worker)
+        part = runner.finish(tape, t, job.worker)
         if job.rows:
             return part.to_wire() | enrich(spec, loaded, part, seed, 0) | video
         outcomes.append(part.to_wire())
-        return {path: np.concatenate([some[path] for some in outcomes]) for path in _OUTCOMES} | video
+        return {
+            path: np.concatenate([some[path] for some in outcomes]) for path in OUTCOMES
+        } | video
 
 
 @contextmanager
@@ -81,7 +83,9 @@ def _filming(envs: Envs, suffix: str, result: Columns) -> Iterator[Callable[[], 
             def film() -> None:
                 picture = envs.render()
                 if not isinstance(picture, np.ndarray):
-                    raise ValueError('video= needs an environment built with render_mode="rgb_array".')
+                    raise ValueError(
+                        'video= needs an environment built with render_mode="rgb_array".'
+                    )
                 writer.append_data(picture)
 
             yield film

@@ -4,7 +4,7 @@ from time import perf_counter
 
 import numpy as np
 
-from pipeline.data.part import CUT, VALID
+from pipeline.data.part import CUT, VALID, Part
 from pipeline.data.schema import DTYPE_NAMES, Columns
 from pipeline.data.tensors import aligned_copy
 from pipeline.policy.actor import Actor
@@ -12,7 +12,7 @@ from pipeline.policy.randomness import Use, seed_globals, seeds
 from pipeline.policy.versions import LoadedPolicy
 from pipeline.wire.messages import Layout
 from pipeline.worker.envs.base import Envs
-from pipeline.worker.tape import Tape
+from pipeline.worker.tape import OUTCOMES, Tape
 
 
 class Runner:
@@ -37,31 +37,35 @@ class Runner:
             for path, frame in self._obs.items()
             if frame_stack
         }
+        self._schema = envs.obs_schema | OUTCOMES
         self.seconds = {"environment": 0.0, "policy": 0.0}
 
-    def frames_layout(self, steps: int) -> Layout:
-        """The storage that a tape of this length needs for its observations."""
-        rows = (steps + (self._frame_stack or 1), self._envs.width)
+    def layout(self, steps: int) -> Layout:
+        """The storage for a tape of this length. The policy's columns are known once it has acted."""
+        width, frames = self._envs.width, steps + (self._frame_stack or 1)
         return tuple(
-            (path, DTYPE_NAMES[dtype], rows + shape)
-            for path, (dtype, shape) in self._envs.obs_schema.items()
+            (path, DTYPE_NAMES[dtype], (frames if path[0] == "obs" else steps, width, *shape))
+            for path, (dtype, shape) in self._schema.items()
         )
 
-    def begin(self, frames: Columns) -> Tape:
-        tape = Tape(frames, self._frame_stack)
+    def begin(self, storage: Columns) -> Tape:
+        tape = Tape(storage, self._frame_stack)
         for path, stack in self._stacks.items():
-            frames[path][: tape.history] = stack[:, :-1].swapaxes(0, 1)
+            storage[path][: tape.history] = stack[:, :-1].swapaxes(0, 1)
         self._record(tape, 0)
         self.seconds = dict.fromkeys(self.seconds, 0.0)
         return tape
 
     def step(self, tape: Tape, t: int) -> None:
         started = perf_counter()
-        seen = self._obs  # already on the tape, so the policy may keep or change it
         if self._stacks:
-            seen = {path: aligned_copy(stack) for path, stack in self._stacks.items()}
-        actions, extras = self._actor.act(seen)
-        tape.write(t, actions | extras)
+            self._obs = {path: aligned_copy(stack) for path, stack in self._stacks.items()}
+        # It is already on the tape, so the policy may keep or change it.
+        actions, extras = self._actor.act(self._obs)
+        self._obs.clear()  # lets the next observations reuse memory that is still in cache
+        tape.write(t, actions)
+        if extras:
+            tape.write(t, extras)
         acted = perf_counter()
 
         self._obs = self._envs.step(actions, tape, t)
@@ -72,6 +76,12 @@ class Runner:
             self._actor.forget(tape.done(t) | ~tape.columns[VALID][t])
         self.seconds["policy"] += acted - started
         self.seconds["environment"] += perf_counter() - acted
+
+    def finish(self, tape: Tape, steps: int, worker: int) -> Part:
+        part = tape.part(steps, worker)
+        self._envs.check_actions(part.columns)
+        self._schema = self._schema | part.schema
+        return part
 
     def _record(self, tape: Tape, t: int) -> None:
         for path, frame in self._obs.items():

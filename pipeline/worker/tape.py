@@ -3,26 +3,28 @@
 import numpy as np
 
 from pipeline.data.part import CUT, REWARD, TERMINATED, TRUNCATED, VALID, Part
-from pipeline.data.schema import Columns
+from pipeline.data.schema import Columns, Leaf
+from pipeline.data.tree import Path
+
+_FLAG = Leaf(np.dtype(np.bool_), ())
+OUTCOMES: dict[Path, Leaf] = {
+    REWARD: Leaf(np.dtype(np.float32), ()),
+    **dict.fromkeys((TERMINATED, TRUNCATED, VALID, CUT), _FLAG),
+}
 
 
 class Tape:
     """Row t holds what was seen, what was done and what came of it. All rows start as valid."""
 
-    def __init__(self, frames: Columns, frame_stack: int | None) -> None:
-        """`frames` is the empty storage for observations, which may be in shared memory."""
-        self.frames, self.frame_stack = frames, frame_stack
-        self.history = (frame_stack or 1) - 1
-        length, width = next(iter(frames.values())).shape[:2]
-        self.steps = length - self.history - 1
-        self.columns: Columns = {
-            REWARD: np.zeros((self.steps, width), np.float32),
-            TERMINATED: np.zeros((self.steps, width), np.bool_),
-            TRUNCATED: np.zeros((self.steps, width), np.bool_),
-            VALID: np.ones((self.steps, width), np.bool_),
-            CUT: np.zeros((self.steps, width), np.bool_),
-        }
-        self._finals: list[Columns] = []
+    def __init__(self, storage: Columns, frame_stack: int | None) -> None:
+        """`storage` may be in shared memory. It needs only the observations and the `OUTCOMES`."""
+        self.frames = {path: array for path, array in storage.items() if path[0] == "obs"}
+        self.columns = {path: array for path, array in storage.items() if path[0] != "obs"}
+        self.frame_stack, self.history = frame_stack, (frame_stack or 1) - 1
+        self.steps = len(storage[REWARD])
+        for path in OUTCOMES:
+            storage[path].fill(path == VALID)
+        self._finals: dict[Path, list[bytes]] = {path: [] for path in self.frames}
 
     def write(self, t: int, values: Columns) -> None:
         """One step of some columns, each of which is allocated when first seen."""
@@ -36,7 +38,8 @@ class Tape:
         self.columns[TERMINATED][t, e] = bool(terminated)
         self.columns[TRUNCATED][t, e] = bool(truncated)
         self.columns[CUT][t, e] = True
-        self._finals.append({path: array.copy() for path, array in last.items()})
+        for path, array in last.items():
+            self._finals[path].append(array.tobytes())
 
     def done(self, t: int) -> np.ndarray:
         return np.asarray(self.columns[TERMINATED][t] | self.columns[TRUNCATED][t])
@@ -53,10 +56,8 @@ class Tape:
         """The first `steps` rows."""
         columns = {path: array[:steps] for path, array in self.columns.items()}
         frames = {path: array[: self.history + steps + 1] for path, array in self.frames.items()}
-        finals = {
-            path: np.array([last[path] for last in self._finals], array.dtype).reshape(
-                len(self._finals), *array.shape[2:]
-            )
-            for path, array in frames.items()
-        }
+        finals = {}
+        for path, pieces in self._finals.items():
+            like = frames[path]
+            finals[path] = np.ndarray((len(pieces), *like.shape[2:]), like.dtype, b"".join(pieces))
         return Part(columns, frames, columns.pop(CUT), finals, self.frame_stack, worker)

@@ -70,7 +70,9 @@ class _Run:
             work = partial(self._evaluate, ticket, job)
             outcome = self._code.attempt(job.worker, work, lambda: None, evaluating=True)
         elif self._failure is None:
-            outcome = self._code.attempt(ticket.worker, partial(self._roll_out, ticket), self._start_over)
+            outcome = self._code.attempt(
+                ticket.worker, partial(self._roll_out, ticket), self._start_over
+            )
             self._failure = outcome.error
         else:
             return ticket.answer(error=self._failure), ()
@@ -85,18 +87,18 @@ class _Run:
     def _roll_out(self, ticket: Ticket) -> Reply:
         spec, waited = self._spec, perf_counter() - self._rested
         loaded = self._prepare(ticket)
-        shared, frames = self._storage(ticket)
-        tape = self._runner.begin(frames)
+        shared, storage = self._storage(ticket)
+        tape = self._runner.begin(storage)
         for t in range(spec.horizon):
             self._runner.step(tape, t)
-        part = tape.part(spec.horizon, ticket.worker)
+        part = self._runner.finish(tape, spec.horizon, ticket.worker)
         columns, seconds = part.to_wire(), self._runner.seconds | {"waiting": waited}
         if spec.enrichments and not spec.enrichers:
             started = perf_counter()
             columns |= enrich(spec, loaded, part, ticket.seed, ticket.age)
             seconds["enricher"] = perf_counter() - started
         if shared:
-            columns = {path: array for path, array in columns.items() if path not in frames}
+            columns = {path: array for path, array in columns.items() if path not in storage}
         layout, body = pack(columns)
         answer = ticket.answer(layout=layout, shared=shared, seconds=seconds)
         answer.incarnation, answer.sequence = self._incarnation, self._sequence
@@ -112,18 +114,26 @@ class _Run:
         key = (ticket.worker, ticket.age, 0 if self._envs else code.pulse.cells[RESTARTS])
         if self._envs is None:
             seed_globals(seeds(ticket.seed, Use.BUILDING, *key)[0], loaded.device)
-            self._envs = self._closing.enter_context(open_envs(spec, spec.envs_per_worker, code.pulse))
+            self._envs = self._closing.enter_context(
+                open_envs(spec, spec.envs_per_worker, code.pulse)
+            )
         if code.settings != self._configured:
             self._envs.configure(code.settings)
             self._configured = code.settings
         if ticket.epoch != self._epoch:
-            self._runner = Runner(self._envs, loaded, spec.frame_stack, ticket.seed, Use.ACTING, key)
+            self._runner = Runner(
+                self._envs, loaded, spec.frame_stack, ticket.seed, Use.ACTING, key
+            )
             self._epoch, self._incarnation, self._sequence = ticket.epoch, new_token(), 0
         return loaded
 
     def _storage(self, ticket: Ticket) -> tuple[Handle | None, Columns]:
-        """Room for the observations: shared with the learner if they are large and it is near."""
-        layout = self._runner.frames_layout(self._spec.horizon)
-        if offsets(layout)[-1] >= segments.MIN_BYTES and ticket.host and ticket.host == segments.host():
+        """Room for a chunk: shared with the learner if it is large and the learner is near."""
+        layout = self._runner.layout(self._spec.horizon)
+        if (
+            offsets(layout)[-1] >= segments.MIN_BYTES
+            and ticket.host
+            and ticket.host == segments.host()
+        ):
             return self._segments.take(layout, ticket)
         return None, allocate(layout)

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from contestants import CORES, PEERS, bare_loop, can_run, ours
+from contestants import CAPACITY, CORES, PEERS, bare_loop, can_run, ours
 from timing import rate, show
 from workloads import Workload
 
@@ -36,6 +36,9 @@ WORKLOADS = {
 def measure(contestant, work: Workload, seconds: float) -> float:
     torch.set_num_threads(1)
     with contestant(work) as advance:
+        stored = 0
+        while stored < CAPACITY and contestant is not bare_loop:  # the first lap faults pages in
+            stored += advance()
         return rate(advance, seconds)
 
 
@@ -67,7 +70,11 @@ def main() -> None:
         contestants = {"ours": partial(ours, **args.options), "ceiling": bare_loop, **peers}
         rates = results[name] = race(contestants, work, args.seconds, args.rounds)
         best = max((rates[peer] for peer in peers), default=None)
-        ratios = [best and rates["ours"] / best, rates["ours"] / rates["ceiling"], best and rates["ceiling"] / best]
+        ratios = [
+            best and rates["ours"] / best,
+            rates["ours"] / rates["ceiling"],
+            best and rates["ceiling"] / best,
+        ]
         rows.append([name, *map(rates.get, ["ours", "ceiling", *args.peers]), *ratios])
     header = ["Workload", "ours", "ceiling", *args.peers, "Lead", "Of ceiling", "Ceiling's lead"]
     show(f"Steps per second on {CORES} cores", header, rows)

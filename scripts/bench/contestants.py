@@ -60,7 +60,9 @@ def bare_loop(work: Workload) -> Advance:
 
     envs = [work.make_env() for _ in range(width)]
     space, first = envs[0].observation_space, [env.reset(seed=i)[0] for i, env in enumerate(envs)]
-    obs = gym.vector.utils.concatenate(space, first, gym.vector.utils.create_empty_array(space, width))
+    obs = gym.vector.utils.concatenate(
+        space, first, gym.vector.utils.create_empty_array(space, width)
+    )
     nested = isinstance(obs, dict)
 
     def advance() -> int:

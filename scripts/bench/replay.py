@@ -115,7 +115,10 @@ def cpprb(case: Case) -> Calls:
         return {k: torch.from_numpy(x) for k, x in batch.items()}
 
     plain = filled(cpprb.ReplayBuffer)
-    calls: Calls = {"uniform": lambda: tensors(plain.sample(case.batch)), "add": lambda: plain.add(**rows)}
+    calls: Calls = {
+        "uniform": lambda: tensors(plain.sample(case.batch)),
+        "add": lambda: plain.add(**rows),
+    }
     if not case.everything:
         return calls
     prioritized, step = filled(cpprb.PrioritizedReplayBuffer), case.stepper(plain.add)
@@ -139,7 +142,10 @@ def tianshou(case: Case) -> Calls:
     if not case.everything:
         return {}
     names = {"action": "act", "reward": "rew", "next_obs": "obs_next"}
-    rows = {names.get(k, k): np.concatenate([x] * case.blocks)[: case.rows] for k, x in case.flat.items()}
+    rows = {
+        names.get(k, k): np.concatenate([x] * case.blocks)[: case.rows]
+        for k, x in case.flat.items()
+    }
     buffer = PrioritizedReplayBuffer(case.rows, alpha=0.6, beta=0.4)
     buffer.set_batch(Batch(**rows, done=rows["terminated"]))
     buffer._size = case.rows
@@ -169,7 +175,9 @@ def torchrl(case: Case) -> Calls:
     def filled(sampler: object = None) -> ReplayBuffer:
         buffer = ReplayBuffer(storage=LazyTensorStorage(case.rows), sampler=sampler)
         for i in range(case.blocks):
-            episode = {"episode": torch.full(rows.shape, i)} if isinstance(sampler, SliceSampler) else {}
+            episode = (
+                {"episode": torch.full(rows.shape, i)} if isinstance(sampler, SliceSampler) else {}
+            )
             buffer.extend(rows.clone(recurse=False).update(episode))
         return buffer
 
@@ -178,10 +186,14 @@ def torchrl(case: Case) -> Calls:
     if not case.everything:
         return calls
     windows = filled(SliceSampler(slice_len=80, traj_key="episode", cache_values=True))
-    reward, value, after, terminated, truncated = (torch.from_numpy(x.T.copy())[..., None] for x in case.rollout)
+    reward, value, after, terminated, truncated = (
+        torch.from_numpy(x.T.copy())[..., None] for x in case.rollout
+    )
     done = terminated | truncated
     calls["windows"], calls["add arrays"] = lambda: windows.sample(64 * 80), calls["add"]
-    calls["gae"] = lambda: vec_generalized_advantage_estimate(0.99, 0.95, value, after, reward, done, terminated)
+    calls["gae"] = lambda: vec_generalized_advantage_estimate(
+        0.99, 0.95, value, after, reward, done, terminated
+    )
     with suppress(RuntimeError):  # its C++ tree loads only with the torch that it was built for
         prioritized = filled(PrioritizedSampler(case.rows, alpha=0.6, beta=0.4))
         calls["prioritized"] = lambda: prioritized.update_priority(
@@ -193,7 +205,10 @@ def torchrl(case: Case) -> Calls:
 def sb3(case: Case) -> Calls:
     from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer, RolloutBuffer
 
-    spaces = gym.spaces.Box(0, 255, case.obs_shape, case.block["obs"].dtype), gym.spaces.Box(0, 1, (6,))
+    spaces = (
+        gym.spaces.Box(0, 255, case.obs_shape, case.block["obs"].dtype),
+        gym.spaces.Box(0, 1, (6,)),
+    )
 
     def filled(kind: type, **options: object) -> ReplayBuffer:
         buffer = kind(case.rows, *spaces, "cpu", n_envs=ENVS, **options)
@@ -206,7 +221,10 @@ def sb3(case: Case) -> Calls:
     calls: Calls = {"uniform": lambda: plain.sample(case.batch)}
     if not case.everything:
         return calls
-    n_step, rollout = filled(NStepReplayBuffer, n_steps=3), RolloutBuffer(128, *spaces, "cpu", n_envs=64)
+    n_step, rollout = (
+        filled(NStepReplayBuffer, n_steps=3),
+        RolloutBuffer(128, *spaces, "cpu", n_envs=64),
+    )
     last = torch.zeros(64), np.zeros(64, bool)
     return calls | {
         "n-step": lambda: n_step.sample(case.batch),
@@ -251,7 +269,9 @@ def lead(times: dict[str, float]) -> float | None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--sweep", action="store_true")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--rows", type=int, default=2**20, help="in the main table")
@@ -262,7 +282,9 @@ def main() -> None:
 
     if not args.sweep:
         results = race(Case(args.rows), contestants, args.seconds)
-        rows = [[LABELS[k], *map(times.get, contestants), lead(times)] for k, times in results.items()]
+        rows = [
+            [LABELS[k], *map(times.get, contestants), lead(times)] for k, times in results.items()
+        ]
         return show("Microseconds", ["Call", *contestants, "Lead"], rows)
 
     rows = []
@@ -271,11 +293,17 @@ def main() -> None:
         *((10**6, (400,), 8192), (10**7, (4,), 256), (10**7, (17,), 8192)),
         *((2 * 10**4, (4, 84, 84), 32), (2 * 10**4, (4, 84, 84), 512)),
     ]:
-        results = race(Case(size, shape, batch, False), contestants | {"copy": plain_copy}, args.seconds)
+        results = race(
+            Case(size, shape, batch, False), contestants | {"copy": plain_copy}, args.seconds
+        )
         cells = [[t["ours"], lead(t), t["copy"] / t["ours"]] for t in results.values()]
         rows.append([f"{size:,}", " x ".join(map(str, shape)), str(batch), *cells[0], *cells[1]])
     ratios = ["Lead", "Of a copy"]
-    show("Microseconds", ["Rows", "Observation", "Batch", "Sample", *ratios, "Add 1,024", *ratios], rows)
+    show(
+        "Microseconds",
+        ["Rows", "Observation", "Batch", "Sample", *ratios, "Add 1,024", *ratios],
+        rows,
+    )
 
 
 if __name__ == "__main__":

@@ -48,7 +48,9 @@ class Network(nn.Module):
         super().__init__()
         self.discrete = isinstance(actions, gym.spaces.Discrete)
         self.inputs = min(64, gym.spaces.flatdim(observations))
-        self.body = nn.Sequential(nn.Linear(self.inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh())
+        self.body = nn.Sequential(
+            nn.Linear(self.inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh()
+        )
         self.head = nn.Linear(64, gym.spaces.flatdim(actions))
 
     def features(self, obs: Any) -> torch.Tensor:

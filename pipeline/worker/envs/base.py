@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from pipeline.data.part import ACTION
 from pipeline.data.schema import Columns, Leaf, Schema, as_array, conform
 from pipeline.data.spaces import leaf_spaces, schema_of
-from pipeline.data.tensors import aligned
+from pipeline.data.tensors import aligned_supply
 from pipeline.data.tree import Path, show, unflatten
 from pipeline.policy.pulse import ENV, Pulse
 from pipeline.policy.versions import Settings, configure
@@ -35,6 +36,10 @@ class Envs(ABC):
         self.action_space = action_space
         self.obs_schema: Schema = schema_of(observation_space, "obs")
         self._action_spaces = leaf_spaces(action_space, ("action",))
+        self._supplies = [
+            (path, aligned_supply((width, *shape), dtype))
+            for path, (dtype, shape) in self.obs_schema.items()
+        ]
         self._info = {key: as_array(default, (key,)) for key, default in info.items()}
 
     @abstractmethod
@@ -59,22 +64,45 @@ class Envs(ABC):
         """A picture of the first environment."""
         return self.envs[0].render()
 
+    def check_actions(self, columns: Columns) -> None:
+        """Refuses a chunk with actions outside a discrete space, which an environment may not notice."""
+        for path, space in self._action_spaces.items():
+            action = columns[path]
+            if isinstance(space, spaces.Discrete):
+                inside = space.start <= action.min() and action.max() - space.start < space.n
+            elif isinstance(space, spaces.MultiDiscrete):
+                inside = ((space.start <= action) & (action - space.start < space.nvec)).all()
+            else:
+                inside = isinstance(space, spaces.Box) or (action.min() >= 0 and action.max() <= 1)
+            if not inside:
+                raise ValueError(
+                    f"The policy's {show(path)} runs from {action.min()} to {action.max()}, "
+                    f"which is outside {space}."
+                )
+
     def _blank(self) -> Columns:
-        return {path: aligned((self.width, *shape), dtype) for path, (dtype, shape) in self.obs_schema.items()}
+        batch = {}
+        for path, supply in self._supplies:
+            batch[path] = next(supply)
+        return batch
 
     def _leaves(self, obs: Any, batch: tuple[int, ...] = ()) -> Columns:
         """An observation's arrays, checked against its space."""
-        return {
-            path: conform(_pick(obs, path), Leaf(leaf.dtype, batch + leaf.shape) if batch else leaf, path)
-            for path, leaf in self.obs_schema.items()
-        }
+        leaves = {}
+        for path, leaf in self.obs_schema.items():
+            x, shape = _pick(obs, path), batch + leaf.shape
+            fits = type(x) is np.ndarray and x.shape == shape and x.dtype is leaf.dtype
+            leaves[path] = x if fits else conform(x, Leaf(leaf.dtype, shape), path)
+        return leaves
 
     def _put(self, batch: Columns, e: int, obs: Any) -> None:
         for path, array in self._leaves(obs).items():
             batch[path][e] = array
 
     def _blank_info(self) -> Columns:
-        return {(key,): np.repeat(default[None], self.width, 0) for key, default in self._info.items()}
+        return {
+            (key,): np.repeat(default[None], self.width, 0) for key, default in self._info.items()
+        }
 
     def _put_info(self, batch: Columns, e: int, info: Mapping[str, Any]) -> None:
         for key, default in self._info.items():
@@ -82,37 +110,32 @@ class Envs(ABC):
                 like = Leaf(default.dtype, default.shape)
                 batch[(key,)][e] = conform(info[key], like, ("info", key), "its default")
 
-    def _legal(self, actions: Columns) -> Columns:
-        """Copies for the environments: a Box's are clipped, and others must lie in their space."""
-        legal = {}
-        for path, space in self._action_spaces.items():
-            action = actions[path]
-            if isinstance(space, spaces.Box):
-                legal[path] = np.minimum(np.maximum(action, space.low), space.high)
-                continue
-            if isinstance(space, spaces.Discrete):
-                inside = space.start <= action.min() and action.max() - space.start < space.n
-            elif isinstance(space, spaces.MultiDiscrete):
-                inside = ((space.start <= action) & (action - space.start < space.nvec)).all()
-            else:
-                inside = action.min() >= 0 and action.max() <= 1
-            if not inside:
-                raise ValueError(
-                    f"The policy's {show(path)} runs from {action.min()} to {action.max()}, "
-                    f"which is outside {space}."
-                )
-            legal[path] = action.copy()
-        return legal
+    def _batched(self, actions: Columns) -> Any:
+        """A vector env's action."""
+        return unflatten(
+            {path: _for_env(self._action_spaces[path], x) for path, x in actions.items()}, 1
+        )
 
     def _each(self, actions: Columns) -> Any:
-        """One action for each column. Discrete ones are Python ints, which environments check fastest."""
-        rows = {
-            path: array.tolist() if isinstance(self._action_spaces[path], spaces.Discrete) else array
-            for path, array in self._legal(actions).items()
-        }
-        if ("action",) in rows:
-            return rows[("action",)]
-        return [unflatten(dict(zip(rows, row, strict=True)), 1) for row in zip(*rows.values(), strict=True)]
+        """One action for each column."""
+        if ACTION in actions:
+            return _for_envs(self.action_space, actions[ACTION])
+        rows = [_for_envs(self._action_spaces[path], array) for path, array in actions.items()]
+        return [
+            unflatten(dict(zip(actions, row, strict=True)), 1) for row in zip(*rows, strict=True)
+        ]
+
+
+def _for_env(space: Space[Any], action: np.ndarray) -> np.ndarray:
+    """A copy, which the environment may change. A Box's is clipped."""
+    if isinstance(space, spaces.Box):
+        return np.asarray(np.minimum(np.maximum(action, space.low), space.high))
+    return action.copy()
+
+
+def _for_envs(space: Space[Any], action: np.ndarray) -> Any:
+    """Discrete actions become Python ints, which environments check fastest."""
+    return action.tolist() if type(space) is spaces.Discrete else _for_env(space, action)
 
 
 def find_method(env: Any, name: str) -> Callable[..., Any] | None:

@@ -26,7 +26,9 @@ def open_envs(spec: Spec, count: int, pulse: Pulse, render: bool = False) -> Ite
             pulse.cells[ENV] = i
             env = _make(spec, render and i == 0)
             if any(env is other for other in envs):
-                raise ValueError("env returned the same environment twice. Build a new one in each call.")
+                raise ValueError(
+                    "env returned the same environment twice. Build a new one in each call."
+                )
             envs.append(env)
             if isinstance(env, gym.vector.VectorEnv):
                 break

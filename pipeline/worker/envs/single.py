@@ -4,13 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import Env
+from gymnasium import Env, Wrapper
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from pipeline.data.part import REWARD
+from pipeline.data.part import OBS, REWARD
 from pipeline.data.schema import Columns, scalar
 from pipeline.policy.pulse import CALLS, ENV, Pulse
 from pipeline.worker.envs.base import Envs
 from pipeline.worker.tape import Tape
+
+_NEVER = 2**62
 
 
 class SingleEnvs(Envs):
@@ -19,11 +22,23 @@ class SingleEnvs(Envs):
         super().__init__(envs, len(envs), first.observation_space, first.action_space, info, pulse)
         for i, env in enumerate(envs):
             if env.action_space != first.action_space:
-                raise ValueError(f"env {i} acts in {env.action_space}, but env 0 in {first.action_space}.")
-        self._steps = [env.step for env in envs]
+                raise ValueError(
+                    f"env {i} acts in {env.action_space}, but env 0 in {first.action_space}."
+                )
+        self.envs = [_without_checkers(env) for env in envs]
+        # An outermost TimeLimit is a count and a comparison, which the loop does without a call.
+        limited = [type(env) is TimeLimit for env in self.envs]
+        self._steps = [
+            (env.env if own else env).step for env, own in zip(self.envs, limited, strict=True)
+        ]
+        self._limits = [
+            env._max_episode_steps if own else _NEVER
+            for env, own in zip(self.envs, limited, strict=True)
+        ]
 
     def reset(self, seeds: list[int]) -> Columns:
         batch = self._blank()
+        self._clock, self._deadlines = 0, list(self._limits)
         with self.pulse:
             for e, env in enumerate(self.envs):
                 self.pulse.cells[ENV] = e
@@ -33,18 +48,20 @@ class SingleEnvs(Envs):
     def step(self, actions: Columns, tape: Tape, t: int) -> Columns:
         batch, infos, rewards = self._blank(), self._info and self._blank_info(), []
         # An observation that is one array, just as its space says, needs no call to check it.
-        plain, ndarray, cells = batch.get(("obs",)), np.ndarray, self.pulse.cells
-        dtype, shape = self.obs_schema.get(("obs",), (None, None))
-        each = self._each(actions)
+        plain, ndarray, cells = batch.get(OBS), np.ndarray, self.pulse.cells
+        dtype, shape = self.obs_schema.get(OBS, (None, None))
+        each, deadlines = self._each(actions), self._deadlines
+        now = self._clock = self._clock + 1
         with self.pulse:
             for e, step in enumerate(self._steps):
                 cells[ENV] = e
                 obs, reward, terminated, truncated, info = step(each[e])
-                rewards.append(reward if isinstance(reward, float) else scalar(reward))
+                rewards.append(reward if type(reward) is float else scalar(reward))
                 if infos:
                     self._put_info(infos, e, info)
-                if terminated or truncated:
-                    tape.end(t, e, terminated, truncated, self._leaves(obs))
+                if terminated or truncated or deadlines[e] <= now:
+                    tape.end(t, e, terminated, truncated or deadlines[e] <= now, self._leaves(obs))
+                    deadlines[e] = now + self._limits[e]
                     cells[CALLS] += 2
                     obs = self.envs[e].reset()[0]
                 if type(obs) is ndarray and obs.shape == shape and obs.dtype is dtype:
@@ -55,6 +72,15 @@ class SingleEnvs(Envs):
         if infos:
             tape.write(t, infos)
         return batch
+
+
+def _without_checkers(env: Any) -> Any:
+    """Unhooks the wrappers that `gym.make` adds to catch what the loop here cannot get wrong."""
+    if type(env) in (OrderEnforcing, PassiveEnvChecker):
+        return _without_checkers(env.env)
+    if isinstance(env, Wrapper) and "env" in vars(env):
+        env.env = _without_checkers(env.env)
+    return env
 
 
 def _observation(result: Any) -> Any:

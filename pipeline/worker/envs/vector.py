@@ -8,7 +8,6 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID
 from pipeline.data.schema import Columns, Leaf, as_array, conform
-from pipeline.data.tree import unflatten
 from pipeline.policy.pulse import Pulse
 from pipeline.policy.versions import Settings, configure
 from pipeline.worker.envs.base import Envs, find_method
@@ -33,7 +32,9 @@ class VectorEnvs(Envs):
     def reset(self, seeds: list[int]) -> Columns:
         env = self.envs[0]
         # Native envs take one seed, as a C int, and count up from it.
-        seed: Any = seeds if isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv)) else seeds[0] >> 2
+        seed: Any = (
+            seeds if isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv)) else seeds[0] >> 2
+        )
         if self._seed_pool:  # EnvPool is seeded when built, and by default all workers alike
             config = type(env.spec).gen_config(**{**env.config, "seed": seed})
             env.close()
@@ -43,7 +44,7 @@ class VectorEnvs(Envs):
             return self._copy(env.reset(seed=None if self._is_pool else seed)[0])
 
     def step(self, actions: Columns, tape: Tape, t: int) -> Columns:
-        env, legal = self.envs[0], unflatten(self._legal(actions), 1)
+        env, legal = self.envs[0], self._batched(actions)
         with self.pulse:
             obs, reward, terminated, truncated, info = env.step(legal)
         batch = self._copy(obs)

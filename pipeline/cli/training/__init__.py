@@ -1,0 +1,1 @@
+"""What `pipeline train` and `pipeline play` put around a learner."""

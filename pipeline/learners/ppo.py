@@ -1,0 +1,135 @@
+"""Proximal policy optimization (Schulman et al., 2017, arXiv:1707.06347), for Discrete and Box actions."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+import pipeline as pl
+from pipeline.learners.common import Learner, Metrics, Settings, Task, changed, setting
+from pipeline.learners.networks import encoder, mlp
+
+
+@dataclass(frozen=True)
+class PPOSettings(Settings):
+    horizon: int = changed("horizon", 128)
+    prefetch: int = changed("prefetch", 0)
+    lr: float = changed("lr", 6e-4)
+    batch_size: int = changed("batch_size", 128)
+    epochs: int = setting(10, "Passes over each rollout.", 1)
+    lam: float = setting(0.95, "GAE's lambda.", 0, 1)
+    clip: float = setting(0.2, "How far the probability ratio may move from 1.")
+    value_weight: float = setting(0.5, "The weight of the critic's loss.")
+    entropy_weight: float = setting(0.0, "The weight of the entropy bonus.")
+    max_grad_norm: float = setting(0.5, "Gradients are scaled down to this norm.")
+    normalize: bool = setting(True, "Keep running statistics of observations and rewards.")
+
+
+class ActorCritic(nn.Module):
+    def __init__(self, task: Task, settings: PPOSettings) -> None:
+        super().__init__()
+        if not isinstance(task.actions, (spaces.Discrete, spaces.Box)):
+            raise ValueError(f"PPO needs Discrete or Box actions, not {task.actions}.")
+        self.actions, self.greedy = task.actions, False
+        self.first = int(task.actions.start) if isinstance(task.actions, spaces.Discrete) else None
+        outputs = spaces.flatdim(task.actions)
+        self.encoder = encoder(task.observations, settings.normalize)
+        sizes = self.encoder.width, settings.hidden, settings.hidden
+        self.actor = _orthogonal(mlp(*sizes, outputs, activation=nn.Tanh), last_gain=0.01)
+        self.critic = _orthogonal(mlp(*sizes, 1, activation=nn.Tanh), last_gain=1.0)
+        if self.first is None:
+            self.log_std = nn.Parameter(torch.zeros(outputs))
+        if settings.normalize:
+            self.scale_reward = pl.RewardScaler(settings.gamma)
+
+    def configure(self, greedy: bool) -> None:
+        self.greedy = greedy
+
+    def forward(self, obs: Any) -> Tensor:
+        out: Tensor = self.actor(self.encoder(obs))
+        if self.first is None:
+            action = out if self.greedy else out + self.log_std.exp() * torch.randn_like(out)
+            return action.reshape(-1, *self.actions.shape)
+        noisy = out if self.greedy else out - torch.empty_like(out).exponential_().log()  # Gumbel
+        return noisy.argmax(1) + self.first
+
+    def value(self, obs: Any) -> Any:
+        return self.critic(self.encoder(obs))[:, 0]
+
+    def score(self, features: Tensor, action: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
+        """The actions' log-probabilities, up to a constant, and a call that gives the entropy."""
+        out = self.actor(features)
+        if self.first is None:
+            z = (action.reshape(out.shape).float() - out) * (-self.log_std).exp()
+            return -0.5 * z.square().sum(1) - self.log_std.sum(), self.log_std.sum
+        logits = out.log_softmax(1)
+        chosen = logits.gather(1, (action.long() - self.first)[:, None])[:, 0]
+        return chosen, lambda: -(logits.exp() * logits).sum(1).mean()
+
+
+def _orthogonal(network: nn.Sequential, last_gain: float) -> nn.Sequential:
+    for layer in network:
+        if isinstance(layer, nn.Linear):
+            nn.init.orthogonal_(layer.weight, last_gain if layer is network[-1] else math.sqrt(2))
+            nn.init.zeros_(layer.bias)
+    return network
+
+
+def log_probabilities(chunk: pl.Chunk, policy: ActorCritic) -> dict[str, Tensor]:
+    """An enricher: one call for the whole chunk is cheaper than a little in every step."""
+    rows = chunk.transitions(columns=["obs", "action"])
+    steps = chunk.tensors(columns=["valid"])["valid"]
+    log_prob, _ = policy.score(policy.encoder(rows["obs"]), rows["action"])
+    return {"log_prob": torch.zeros(steps.shape).masked_scatter(steps, log_prob)}
+
+
+class PPO(Learner):
+    settings_type = PPOSettings
+    policy: ActorCritic
+
+    def __init__(self, task: Task, settings: PPOSettings, device: torch.device) -> None:
+        self.settings, self.device = settings, device
+        self.policy = ActorCritic(task, settings).to(device)
+        self.enrich = [pl.GAE(settings.gamma, settings.lam), log_probabilities]
+        self.parameters = list(self.policy.parameters())
+        self.optimizer = torch.optim.Adam(self.parameters, settings.lr, eps=1e-5, fused=True)
+
+    def train(self, pipe: pl.Stream, steps: Callable[[], int]) -> Iterator[Metrics]:
+        settings, policy = self.settings, self.policy
+        columns = ["obs", "action", "log_prob", "advantage", "value_target"]
+        for rollout in pipe.rollouts():
+            remaining = 1 - (steps() - rollout.steps) / settings.steps
+            self.optimizer.param_groups[0]["lr"] = settings.lr * remaining
+            for _ in range(settings.epochs):
+                for batch in rollout.minibatches(settings.batch_size, self.device, columns):
+                    metrics = self.update(batch)
+            if settings.normalize:
+                policy.encoder.observe(rollout.transitions(columns=["obs"])["obs"])
+                policy.scale_reward.update(rollout)
+            pipe.publish(policy)
+            yield metrics
+
+    def update(self, batch: dict[str, Any]) -> Metrics:
+        settings, features = self.settings, self.policy.encoder(batch["obs"])
+        log_prob, entropy = self.policy.score(features, batch["action"])
+        deviation, mean = torch.std_mean(batch["advantage"], correction=0)
+        advantage = (batch["advantage"] - mean) / (deviation + 1e-8)
+        ratio = (log_prob - batch["log_prob"]).exp()
+        clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
+        gain = torch.min(ratio * advantage, clipped * advantage).mean()
+        value_loss = nn.functional.mse_loss(
+            self.policy.critic(features).squeeze(1), batch["value_target"]
+        )
+        loss = settings.value_weight * value_loss - gain
+        if settings.entropy_weight:
+            loss = loss - settings.entropy_weight * entropy()
+
+        self.optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.parameters, settings.max_grad_norm, foreach=True)
+        self.optimizer.step()
+        return {"policy_gain": gain, "value_loss": value_loss}
