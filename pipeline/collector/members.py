@@ -38,7 +38,9 @@ class Members:
             )
         if hello.role == "observer":
             return Member(peer, hello), None
-        if different := differences(hello.terms, self._terms, "the collector's"):
+        # A worker in another language states only the terms that it knows.
+        expected = {name: value for name, value in self._terms.items() if name in hello.terms}
+        if different := differences(hello.terms, expected, "the collector's"):
             raise Refused(f"in its spec, {different}.")
         if hello.role == "enricher":
             if not self._terms["enrichers"]:
@@ -78,6 +80,8 @@ class Members:
         wish = hello.slot
         if wish is not None and wish < limit and _may_take(hello, self.worker(wish)):
             return wish
+        if hello.claim:
+            raise Refused(f"slot {wish} has a newer worker, or is not one of the {limit} slots.")
         vacant = [*self.workers, None].index(None)
         if vacant >= limit:
             raise Refused(
@@ -87,5 +91,4 @@ class Members:
 
 
 def _may_take(hello: Hello, holder: Member | None) -> bool:
-    """A newcomer with a claim fences out the holder; one that returns displaces only itself."""
-    return holder is None or hello.claim or hello.token == holder.hello.token
+    return holder is None or hello.claim > holder.hello.claim or hello.token == holder.hello.token

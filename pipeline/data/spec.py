@@ -1,5 +1,6 @@
 """The frozen description of a run."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -8,6 +9,7 @@ from pipeline.data.checks import one_of, positive, whole
 from pipeline.data.schema import as_array, check_names
 
 MAX_WORKERS = 4096
+MAX_FRAME_STACK = 1024
 MAX_SEED = 2**63 - 1
 
 
@@ -89,9 +91,9 @@ class Spec:
             plain[name] = whole(name, getattr(self, name), 1)
         for name in ("prefetch", "enrichers", "max_restarts"):
             plain[name] = whole(name, getattr(self, name), 0)
-        for name in ("frame_stack", "total_steps"):
+        for name, most in (("frame_stack", MAX_FRAME_STACK), ("total_steps", math.inf)):
             if getattr(self, name) is not None:
-                plain[name] = whole(name, getattr(self, name), 1)
+                plain[name] = whole(name, getattr(self, name), 1, most)
         if self.step_timeout is not None:
             plain["step_timeout"] = positive("step_timeout", self.step_timeout)
         for name, value in plain.items():
@@ -113,7 +115,8 @@ class Spec:
         terms["enrich"] = [_name(enrich) for enrich in self.enrichments]
         terms["enrichers"] = self.enrichers if self.enrichments else 0
         terms["info"] = sorted(self.info or ())
-        return terms | describe_weights(self.policy)
+        weights = describe_weights(self.policy)
+        return terms | weights | {"tensors in the policy": len(weights)}
 
 
 def describe_weights(policy: Any) -> dict[str, str]:

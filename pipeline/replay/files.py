@@ -16,8 +16,10 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from pipeline.data.checks import whole
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID
 from pipeline.data.schema import Leaf, Schema
+from pipeline.data.spec import MAX_FRAME_STACK
 from pipeline.data.tree import Path as ColumnPath
 from pipeline.data.tree import is_tree
 from pipeline.replay.drafts import replacing
@@ -182,8 +184,10 @@ def _read_header(archive: zipfile.ZipFile, kind: str) -> _Header:
 def _checked(form: Form) -> Schema:
     schema, flag = form.schema(), Leaf(np.dtype(np.bool_), ())
     fixed = {REWARD: Leaf(np.dtype(np.float32), ()), TERMINATED: flag, TRUNCATED: flag, VALID: flag}
-    sizes = [form.frame_stack or 1, *(n for leaf in schema.values() for n in leaf.shape)]
-    if not is_tree(schema) or not fixed.items() <= schema.items() or min(sizes) < 0:
+    sizes = [n for leaf in schema.values() for n in leaf.shape]
+    if form.frame_stack is not None:
+        whole("frame_stack", form.frame_stack, 1, MAX_FRAME_STACK)
+    if not is_tree(schema) or not fixed.items() <= schema.items() or min(sizes, default=0) < 0:
         raise ValueError("its columns are not those of a buffer")
     return schema
 

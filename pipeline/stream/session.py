@@ -51,7 +51,7 @@ class Session:
         self.finished = False
         self.restarts = 0
         self._link = Link(endpoint, "learner", spec.terms(), insecure)
-        self._link.hello.claim = True
+        self._link.hello.claim = time.time_ns()
         self._segments = segments.Reader(spec.prefetch)
         self._sent_version: int | None = None
         self._ended: Exception | None = None

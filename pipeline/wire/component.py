@@ -1,5 +1,6 @@
 """What the collector, workers and enrichers have in common."""
 
+import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -27,7 +28,7 @@ class Component:
     def _serve(self, role: Role, slot: int | None, new_run: Callable[[bool], Run]) -> None:
         """Answers the collector until it says to stop. `new_run` is told if it is the first."""
         with Link(self.endpoint, role, self.spec.terms(), self.insecure) as link:
-            link.hello.slot, link.hello.claim = slot, slot is not None
+            link.hello.slot, link.hello.claim = slot, 0 if slot is None else time.time_ns()
             run, current = None, None
             try:
                 for message, body in link.messages():

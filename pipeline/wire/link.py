@@ -70,7 +70,7 @@ class Link:
                 raise Refused(f"The collector refused this {self.hello.role}: {message.reason}")
             if isinstance(message, Welcome):
                 self.welcomed = message.attempt == self.hello.attempt
-                self.hello.slot, self.hello.claim = message.slot, False
+                self.hello.slot = message.slot
             if self.welcomed or isinstance(message, Stop):
                 yield message, body
 

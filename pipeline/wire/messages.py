@@ -36,9 +36,10 @@ class Hello(_Message):
     attempt: Count = 0
     terms: dict[str, Any] = {}
     pid: Count = 0
-    #: A worker's wish for a slot, which with `claim` fences out whoever holds it.
+    #: A worker's wish for a slot.
     slot: Count | None = None
-    claim: bool = False
+    #: Fences out a holder with a lower claim. It is the sender's start time, so the newest wins.
+    claim: Count = 0
     #: From a learner: the layout of a chunk of its run, which all others must resemble.
     layout: Layout = ()
 

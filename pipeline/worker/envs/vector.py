@@ -1,9 +1,11 @@
 """One vector env as a worker's engine, in any of Gymnasium's three autoreset modes."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
+from gymnasium import Wrapper
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID
@@ -16,6 +18,20 @@ from pipeline.worker.tape import Tape
 _ENVPOOL_DEFAULT_SEED = 42
 
 
+class _KeepLastObservation(Wrapper[Any, Any, Any, Any]):
+    """Gymnasium's `final_obs` is no copy, so the reset spoils it if an environment reuses its array."""
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return (
+            deepcopy(obs) if terminated or truncated else obs,
+            reward,
+            terminated,
+            truncated,
+            info,
+        )
+
+
 class VectorEnvs(Envs):
     def __init__(self, envs: list[Any], info: Mapping[str, Any], pulse: Pulse) -> None:
         (env,) = envs
@@ -24,6 +40,8 @@ class VectorEnvs(Envs):
         # ale-py writes its mode into a metadata dict that all vector envs share.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
+            env.unwrapped.envs[:] = map(_KeepLastObservation, env.unwrapped.envs)
         self._is_pool = type(env).__name__.endswith("EnvPool")
         if self._is_pool and env.is_async:
             raise ValueError("EnvPool must step all its environments together: omit batch_size.")

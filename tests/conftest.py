@@ -1,0 +1,66 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+
+import pytest
+import torch
+
+from tests.helpers import ROOT
+
+
+def pytest_addoption(parser):
+    parser.addoption("--schedules", type=int, default=3000, help="for the protocol simulation")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _environment(tmp_path_factory):
+    """Tests and their children use no display and none of the user's keys."""
+    os.environ |= {
+        "PIPELINE_KEY": "a key that only the tests ever use",
+        "XDG_CONFIG_HOME": str(tmp_path_factory.mktemp("config")),
+        "SDL_VIDEODRIVER": "dummy",
+        "SDL_AUDIODRIVER": "dummy",
+        "PYTHONPATH": str(ROOT),
+    }
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # shells ignore it in background jobs
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def endpoint():
+    folder = tempfile.mkdtemp(dir="/tmp")
+    yield f"ipc://{folder}/socket"
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Starts `python ARGS` in the test's folder, and kills it afterwards if it is still there."""
+    started = []
+
+    def start(*args, **options):
+        pipes = {
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            "text": True,
+            "cwd": tmp_path,
+        }
+        started.append(subprocess.Popen([sys.executable, *map(str, args)], **pipes | options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+        for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
+            pipe.close()
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param

@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+import torch
+
+import pipeline as pl
+from tests.helpers import assert_same, episode
+
+
+def arrays():
+    rng = np.random.default_rng(0)
+
+    def obs():
+        return {"a": rng.integers(9, size=(5, 3, 2)).astype(np.uint16), "b": (rng.random((5, 3)),)}
+
+    flags = dict(
+        zip(("terminated", "truncated", "valid"), rng.random((3, 5, 3)) < 0.6, strict=True)
+    )
+    return {
+        "obs": obs(),
+        "next_obs": obs(),
+        "action": rng.random((5, 3, 1)),
+        "reward": rng.random((5, 3), "f4"),
+        **flags,
+    }
+
+
+def test_arrays_come_back_as_they_went_in(device):
+    given = arrays()
+    chunk = pl.Chunk.from_arrays(**given)
+    assert_same(chunk.tensors(device), given)
+    assert chunk.steps == given["valid"].sum()
+    flat = chunk.transitions(device, columns=["obs"])
+    assert flat["obs"]["a"].device.type == device
+    assert_same(
+        flat,
+        {
+            "obs": {
+                "a": given["obs"]["a"][given["valid"]],
+                "b": (given["obs"]["b"][0][given["valid"]],),
+            }
+        },
+    )
+
+
+@pytest.mark.filterwarnings("error")
+def test_editing_changes_nothing_else():
+    given = arrays()
+    chunk = pl.Chunk.from_arrays(**given)
+    given["reward"] += 1
+    for batch in (chunk.tensors(), chunk.transitions(), *chunk.minibatches(100)):
+        batch["reward"].zero_()
+        batch["next_obs"]["b"][0].zero_()
+    assert_same(chunk.tensors(), arrays())
+    assert sorted(next(chunk.minibatches(100))["reward"]) == sorted(chunk.transitions()["reward"])
+
+
+def test_minibatches_cover_every_row_once_and_leave_the_global_generator_alone(device):
+    chunk, state = episode(range(10)), torch.get_rng_state()
+    epochs = [
+        [batch["reward"].tolist() for batch in chunk.minibatches(4, device)] for _ in range(2)
+    ]
+    assert [len(batch) for batch in epochs[0]] == [4, 4, 2]
+    assert sorted(x for batch in epochs[0] for x in batch) == list(range(10))
+    assert epochs[0] != epochs[1]
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"action": np.zeros((3, 5))}, r"action has shape \(3, 5\), but \[T, E\] is \(5, 3\)"),
+        ({"reward": np.zeros(5)}, r"reward must be an array of shape \[T, E\]"),
+        ({"next_obs": np.zeros((5, 3))}, "next_obs must be like obs"),
+        ({"note": [["x"] * 3] * 5}, "note is"),
+        ({"after": episode([1])}, "`after` has other columns"),
+    ],
+)
+def test_bad_arrays_are_named(change, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        pl.Chunk.from_arrays(**arrays() | change)
+
+
+def test_an_unknown_column_is_named():
+    with pytest.raises(KeyError, match="no column 'advantage'"):
+        episode([1]).tensors(columns=["advantage"])

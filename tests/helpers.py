@@ -1,0 +1,80 @@
+import hashlib
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import pipeline as pl
+from pipeline.data.tree import flatten
+
+ROOT = Path(__file__).parents[1]
+
+
+def digest(chunks):
+    """A hash of every row and version."""
+    total = hashlib.sha256()
+    for chunk in chunks:
+        total.update(repr((chunk.index, chunk.worker, chunk.policy_version)).encode())
+        for path, tensor in sorted(flatten(chunk.tensors()).items()):
+            total.update(repr(path).encode() + tensor.numpy().tobytes())
+    return total.hexdigest()
+
+
+def assert_same(found, expected):
+    """Two trees of tensors or arrays are equal in structure, dtype and value."""
+    found, expected = flatten(found), flatten(expected)
+    assert found.keys() == expected.keys()
+    for path in found:
+        a, b = (
+            x.numpy(force=True) if hasattr(x, "detach") else x
+            for x in (found[path], expected[path])
+        )
+        np.testing.assert_array_equal(a, b, err_msg=str(path), strict=True)
+
+
+def episode(rewards, end=None, start=0, after=None, **extras):
+    """One environment's steps, observing start, start + 1, ... `end` names the last step's flag."""
+    obs = np.arange(start, start + len(rewards), dtype=np.float32)[:, None]
+    flags = {name: np.zeros(obs.shape, bool) for name in ("terminated", "truncated")}
+    if end:
+        flags[end][-1] = True
+    columns = {
+        name: np.array(values)[:, None] for name, values in {"reward": rewards, **extras}.items()
+    }
+    return pl.Chunk.from_arrays(
+        obs=obs, action=obs.astype(int), next_obs=obs + 1, after=after, **flags, **columns
+    )
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.02)
+    return result
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def free_tcp():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+
+
+def run_python(*args, cwd, status=0, timeout=170, **options):
+    """Runs to the end, checks the exit status, and returns all that it printed."""
+    command = [sys.executable, *map(str, args)]
+    done = subprocess.run(
+        command, cwd=cwd, capture_output=True, text=True, timeout=timeout, **options
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr

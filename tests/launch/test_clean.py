@@ -1,0 +1,197 @@
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import pipeline as pl
+from tests.helpers import alive, eventually, run_python
+from tests.toys import Counter, Sampler, Stamp
+
+# No __main__ guard. Worker 1 hangs holding the GIL, and each environment has a child process.
+LEARNER = """
+import ctypes, os, subprocess, sys, time
+import pipeline as pl
+from tests.toys import Counter
+
+class Env(Counter):
+    def __init__(self):
+        super().__init__(size=9000)
+        self.simulator = subprocess.Popen(["sleep", "1000"])
+    def step(self, action):
+        if pl.context().worker == 1 and self.total == 4:
+            ctypes.PyDLL(None).sleep(1000)
+        return super().step(action)
+
+pipe = pl.Pipeline(Env, envs_per_worker=1, horizon=4)
+next(pipe.rollouts())
+print(pipe.endpoint, flush=True)
+sys.stdin.readline()
+"""
+
+
+@pytest.mark.parametrize("ending", ["return", "SIGINT", "SIGTERM", "SIGKILL"])
+def test_no_exit_leaves_anything_behind(ending, python):
+    shared = set(os.listdir("/dev/shm"))
+    learner = python("-c", LEARNER, stdin=subprocess.PIPE, start_new_session=True)
+    folder = Path(learner.stdout.readline().strip().removeprefix("ipc://")).parent
+    assert folder.stat().st_mode & 0o777 == 0o700
+    children = psutil.Process(learner.pid).children(recursive=True)
+    assert len(children) == 6
+    if ending == "return":
+        print(file=learner.stdin, flush=True)
+    else:
+        os.killpg(learner.pid, getattr(signal, ending))
+    eventually(lambda: learner.poll() is not None and not any(map(alive, children)), 5)
+    assert not folder.exists() and set(os.listdir("/dev/shm")) <= shared
+    assert learner.stderr.read().count("Traceback") == (ending == "SIGINT")
+
+
+def test_each_environment_is_closed_once(tmp_path):
+    class Closing(Counter):
+        def close(self):
+            with open(tmp_path / "closed", "a") as file:
+                print(self.state[0], file=file)
+
+    with pl.Pipeline(Closing, envs_per_worker=2) as pipe:
+        next(pipe.rollouts())
+        pipe.close()
+    assert sorted((tmp_path / "closed").read_text().split()) == list("0123")
+
+
+def test_the_callers_state_is_left_alone_and_workers_have_one_thread():
+    def state():
+        randomness = (
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+            torch.get_rng_state().tolist(),
+        )
+        process = psutil.Process()
+        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+        resources = process.children(), process.num_fds(), threading.active_count()
+        return (
+            randomness,
+            handlers,
+            resources,
+            dict(os.environ),
+            torch.get_num_threads(),
+            policy.training,
+        )
+
+    def threads(chunk, policy):
+        return {"threads": np.full((64, 8), torch.get_num_threads() + policy.training)}
+
+    policy = Sampler()
+    torch.set_num_threads(3)
+    before = state()
+    with pl.Pipeline("CartPole-v1", policy, enrich=threads) as pipe:
+        assert (next(next(pipe).minibatches(8))["threads"] == 1).all()
+        pipe.publish(policy)
+        pipe.evaluate(episodes=1)
+    assert state() == before
+    torch.set_num_threads(1)
+
+
+def test_an_id_registered_at_run_time_and_an_environment_with_a_lock(monkeypatch):
+    class Locked(Counter):
+        def __init__(self, length):
+            super().__init__(length)
+            self.lock = threading.Lock()
+
+    entry = gym.envs.registration.EnvSpec(
+        "Local-v0", Locked, max_episode_steps=2, kwargs={"length": 9}
+    )
+    monkeypatch.setitem(gym.registry, "Local-v0", entry)
+    for env in ("Local-v0", lambda: gym.make("Local-v0")):
+        with pl.Pipeline(env) as pipe:
+            assert pipe.collect(episodes=1).mean_length == 2
+
+
+def test_what_cannot_be_copied_is_explained():
+    with pytest.raises(TypeError, match="copied to other processes.*lock"):
+        pl.Pipeline(partial(Counter, on_step=threading.Lock()))
+
+
+@pytest.mark.skipif(
+    subprocess.run(["sh", "-c", "unshare -rm true"]).returncode, reason="needs namespaces"
+)
+def test_large_chunks_need_no_room_in_dev_shm(tmp_path):
+    code = (
+        "import pipeline as pl; from tests.toys import Counter\n"
+        "with pl.Pipeline(lambda: Counter(999, size=25_000), total_steps=5_000) as pipe:\n"
+        "    print(sum(chunk.steps for chunk in list(pipe)))"
+    )
+    shell = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$0" -c "$1"'
+    command = ["unshare", "-rm", "sh", "-c", shell, sys.executable, code]
+    assert subprocess.check_output(command, text=True).strip() == "5120"
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("policy_device", ["cpu", "cuda"])
+def test_cuda_in_the_parent(policy_device):
+    class Probe(Stamp):
+        def forward(self, obs):
+            return super().forward(obs), {"cuda": np.full(len(obs), torch.cuda.is_initialized())}
+
+    with pl.Pipeline(
+        Counter, Probe().cuda(), enrich=pl.GAE(), prefetch=0, policy_device=policy_device
+    ) as pipe:
+        next(pipe.rollouts())
+        os.kill(pipe.stats().worker_pids[0], signal.SIGKILL)
+        pipe.publish(Probe(3).cuda())
+        rows = next(pipe.rollouts()).tensors("cuda")
+    assert (rows["action"] == 3).all() and (rows["cuda"] == (policy_device == "cuda")).all()
+
+
+NOTEBOOK = """
+from jupyter_client.manager import KernelManager
+import psutil, threading
+
+manager = KernelManager(transport="ipc", ip="kernel")
+manager.start_kernel()
+client = manager.client()
+client.start_channels()
+client.wait_for_ready()
+
+def cell(code):
+    return client.execute_interactive(code, timeout=60, output_hook=lambda message: None)["content"]
+
+START = '''
+import threading, gymnasium as gym, pipeline as pl
+from tests.toys import Counter, Trail
+class Mine(Counter):
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
+gym.register("Mine-v0", entry_point="__main__:Mine")
+pipe = pl.Pipeline("Mine-v0", lambda obs: obs[:, 0], horizon=2)
+next(pipe)
+'''
+try:
+    kernel = psutil.Process(manager.provisioner.pid)
+    assert cell(START)["status"] == "ok"
+    for _ in range(3):
+        threading.Timer(0.5, manager.interrupt_kernel).start()
+        assert cell("for chunk in pipe: pass")["ename"] == "KeyboardInterrupt"
+        assert cell("pipe.next(timeout=20); await anext(pipe); assert pipe.stats().restarts == 0")["status"] == "ok"
+    old = kernel.children(recursive=True)
+    assert cell(START + "import gc; gc.collect()")["status"] == "ok"
+    assert cell("pipe.close()")["status"] == "ok"
+finally:
+    manager.shutdown_kernel(now=True)
+assert not psutil.wait_procs(old, timeout=5)[1]
+"""
+
+
+def test_a_jupyter_kernel_can_interrupt_and_rerun_a_cell(tmp_path):
+    pytest.importorskip("ipykernel")
+    assert "Traceback" not in run_python("-c", NOTEBOOK, cwd=tmp_path)

@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+import pipeline as pl
+from tests.helpers import assert_same, episode
+
+
+def by(worker, rewards, **extras):
+    chunk = episode(rewards, **extras)
+    chunk.worker = worker
+    return chunk
+
+
+def test_a_fast_worker_cannot_evict_a_slow_ones_rows(device):
+    pool = pl.Pool(11, shards=2, device=device)
+    slow = pool.add(by(1, [7, 7]))
+    for _ in range(9):
+        pool.add(by(0, [1] * 4))
+    assert pool.all()["reward"].tolist() == [1] * 6 + [7, 7]
+    assert pool.all()["id"].tolist() == list(pool.ids)
+    assert (pool.sample(40_000)["reward"] == 7).float().mean().item() == pytest.approx(
+        2 / 8, abs=0.01
+    )
+    assert pool.total_reward(pool.repeat(slow)) == 14
+    pool.drop_oldest(5)
+    assert pool.all()["reward"].tolist() == [1] * 3 + [7, 7]
+    pool.clear()
+    assert len(pool) == len(pool.all()["obs"]) == 0
+
+
+def test_draws_follow_the_mass_and_weights_are_normalized_over_all_shards(tmp_path):
+    pool = pl.Pool(12, shards=4, priority=pl.Prioritized(alpha=1, beta=1, eps=0))
+    pool.update_priorities([*pool.add(by(0, [0, 1])), *pool.add(by(2, [2]))], [1, 2, 5])
+    batch = pool.sample(80)
+    assert batch["reward"].long().bincount().tolist() == [10, 20, 50]
+    torch.testing.assert_close(batch["weight"].double(), 1 / pool.priorities(batch["id"]))
+    pool.save(tmp_path / "pool")
+    assert_same(pl.Pool.load(tmp_path / "pool").sample(5), pool.sample(5))
+    with pytest.raises(ValueError, match="holds a 'Pool'"):
+        pl.ReplayBuffer.load(tmp_path / "pool")
+    with pytest.raises(ValueError, match="do not fit"):
+        pool.add(by(1, [0], extra=[0]))
+
+
+def test_balanced_placement_favours_the_shorter_shard():
+    def second_gets_it(seed):
+        pool = pl.Pool(100, shards=2, placement="balanced", seed=seed)
+        pool.add(episode([0] * 3))
+        short = pool.add(episode([0]))
+        return pool.add(episode([0])).start == short.stop
+
+    assert sum(map(second_gets_it, range(600))) / 600 == pytest.approx(3 / 4, abs=0.06)
+
+
+def test_single_steps_keep_an_episode_in_one_shard():
+    pool = pl.Pool(100, shards=3, placement="balanced", n_step=9, gamma=1)
+    step = {"action": 0, "reward": 1, "truncated": False}
+    ids = [
+        pool.add_step(obs=t, next_obs=t + 1, terminated=t == 2, **step)[0] for t in [0, 1, 2] * 4
+    ]
+    assert sorted(ids) == list(pool.ids)
+    assert pool.all()["reward"].tolist() == [3, 2, 1] * 4
+
+
+def test_blocks():
+    evicting, dropping = (
+        pl.Pool(10, shards=1, evict_block=4),
+        pl.Pool(99, shards=1, drop_block=2, drop_every=5),
+    )
+    sizes = [
+        [pool.add(episode([0] * 3)) and len(pool) for _ in range(6)]
+        for pool in (evicting, dropping)
+    ]
+    assert sizes == [[3, 6, 9, 8, 7, 10], [3, 4, 7, 8, 9, 12]]

@@ -1,0 +1,81 @@
+import os
+import signal
+
+import imageio.v2 as imageio
+import pytest
+
+import pipeline as pl
+from tests.toys import ENV, LIFE, Counter, Stamp, Trail
+
+
+class Paid(Counter):
+    """Episodes last 1 step in env 0 and 10 elsewhere, and pay the action."""
+
+    def __init__(self):
+        super().__init__(10 if pl.context().env_index else 1)
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, action * pl.context().evaluating, *rest
+
+
+@pytest.mark.parametrize(("workers", "envs"), [(1, 2), (2, 1)])
+def test_short_episodes_are_not_favoured(workers, envs):
+    with pl.Pipeline(
+        Paid, Stamp(1), workers=workers, envs_per_worker=envs, horizon=4, prefetch=0
+    ) as pipe:
+        trail = Trail()
+        trail.check(next(pipe))
+        stats = pipe.evaluate(episodes=10)
+        assert (stats.episodes, stats.steps, stats.mean_length, stats.mean_return) == (
+            10,
+            55,
+            5.5,
+            5.5,
+        )
+        assert pipe.evaluate(episodes=1).episodes == 1
+        assert trail.check(next(pipe)).index == 1
+        assert pipe.stats().steps == 8 * envs
+
+
+def test_a_population_fills_one_buffer_with_fresh_whole_episodes():
+    with pl.Pipeline(
+        Paid, Stamp(), envs_per_worker=2, horizon=4, enrich=pl.GAE(), enrichers=1
+    ) as pipe:
+        buffer = pl.ReplayBuffer(1000, n_step=50, gamma=1)
+        buffer.add(next(pipe))
+        results = pipe.evaluate([Stamp(n) for n in (1, 2, 3)], episodes=5, into=buffer)
+        results.append(pipe.evaluate(Stamp(4), episodes=5, into=buffer))
+        assert pipe.evaluate([]) == []
+        with pytest.raises(TypeError, match="never code"):
+            pipe.evaluate(lambda obs: obs)
+    rows = buffer.all()
+    for n, stats in enumerate(results, 1):
+        assert sorted(record.length for record in stats.records) == [1, 1, 10, 10, 10]
+        assert stats.ids == range(8 + 32 * (n - 1), 8 + 32 * n)
+        assert buffer.total_reward(stats.ids) == 32 * n
+        assert rows["reward"][stats.ids].max() == 10 * n
+        assert rows["obs"][stats.ids, ENV].unique().tolist() == [0, 1, 2, 3]
+    assert len(rows["obs"][:, LIFE].unique()) == 2 + 4 + 4  # a population meets the same episodes
+
+
+def test_an_evaluation_outlives_a_worker(tmp_path):
+    def die_once(env):
+        if env.total == 3 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with pl.Pipeline(lambda: Counter(on_step=die_once)) as pipe:
+        assert pipe.evaluate(episodes=7).steps == 35
+        assert pipe.stats().restarts >= 1
+
+
+def test_video(tmp_path):
+    with pl.Pipeline("CartPole-v1", Stamp(), workers=1, envs_per_worker=1) as pipe:
+        with pytest.raises(ValueError, match=".mp4 or a .gif"):
+            pipe.evaluate(video=tmp_path / "a.txt")
+        stats = pipe.evaluate(episodes=2, video=tmp_path / "new" / "a.mp4")
+        pipe.evaluate([Stamp(0), Stamp(1)], episodes=1, video=tmp_path / "b.gif")
+    frames = imageio.mimread(tmp_path / "new" / "a.mp4")
+    assert (len(frames), frames[0].shape) == (stats.steps, (400, 600, 3))
+    assert (tmp_path / "b-0.gif").read_bytes() != (tmp_path / "b-1.gif").read_bytes()
