@@ -27,7 +27,7 @@ LIFE, STEP, ACTION = range(3)
 
 
 class Witness(gym.Env):
-    """Observes a random name for its seed, its steps so far, and the last action, padded with the steps."""
+    """Observes a name for its seed, its steps so far and the last action, then the steps again."""
 
     action_space = gym.spaces.Discrete(2**24)
 
@@ -148,7 +148,8 @@ def main() -> None:
         stats = pipe.stats()
 
     print(
-        f"{stats.steps:,} rows checked under {dealt.total()} signals {dict(dealt)}; {stats.restarts} restarts."
+        f"{stats.steps:,} rows checked under {dealt.total()} signals {dict(dealt)}; "
+        f"{stats.restarts} restarts."
     )
     quarter = len(usage) // 4
     for i, name in enumerate(["bytes of memory", "descriptors"]):

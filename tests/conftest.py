@@ -64,3 +64,9 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return request.param
+
+
+@pytest.fixture
+def namespaces():
+    if not shutil.which("ip") or subprocess.run([ROOT / "tests" / "offline", "true"]).returncode:
+        pytest.skip("needs iproute2 and the right to make network namespaces")

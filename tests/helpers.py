@@ -12,6 +12,7 @@ import pipeline as pl
 from pipeline.data.tree import flatten
 
 ROOT = Path(__file__).parents[1]
+PROGRAMS = ROOT / "tests" / "programs"
 
 
 def digest(chunks):

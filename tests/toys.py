@@ -16,7 +16,7 @@ ENV, LIFE, TOTAL, T = range(4)
 
 
 class Counter(gym.Env):
-    """Observes its env_index, a random name for its seed, and its steps in all and in the episode."""
+    """Observes its env_index, a name for its seed, and its steps in all and in the episode."""
 
     action_space = spaces.Discrete(1000)
 
@@ -56,7 +56,7 @@ def dawdle(env=None, *_):
 
 
 class Trail:
-    """Checks that Counter's rows arrive whole, once and in order, and only break with a new life."""
+    """Checks that Counter's rows arrive whole, once and in order, breaking only at a new life."""
 
     def __init__(self):
         self.next_total, self.lives = {}, {}

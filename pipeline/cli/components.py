@@ -66,7 +66,7 @@ def _command(function: Callable[..., None]) -> click.Command:
 
 
 def _run(component: Any, **options: Any) -> None:
-    """SIGTERM unwinds like Ctrl-C, so that environments are closed and the socket file is removed."""
+    """SIGTERM unwinds like Ctrl-C, which closes environments and removes the socket file."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:

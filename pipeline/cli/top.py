@@ -93,8 +93,8 @@ def _view(endpoint: str, figures: dict[str, Any], rows: int | None) -> Group:
     lines = [
         Text(endpoint, style="bold"),
         Text(
-            f"{show('steps_per_second')} steps/s   {show('steps')} steps   {show('episodes')} episodes   "
-            f"return {show('mean_return', ',.1f')}"
+            f"{show('steps_per_second')} steps/s   {show('steps')} steps   "
+            f"{show('episodes')} episodes   return {show('mean_return', ',.1f')}"
         ),
         Text(
             f"version {show('version')}   policy lag {show('policy_lag', '.1f')}   "

@@ -20,7 +20,7 @@ def _flag(name: str) -> str:
 
 
 def _settings_as_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """One flag for each field of any learner's settings, with each learner's default in its help."""
+    """One flag for each field of any learner's settings, with the defaults in its help."""
     owners: dict[str, dict[str, Field[Any]]] = {}
     for algo, learner in LEARNERS.items():
         for field in fields(learner.settings_type):
@@ -129,5 +129,6 @@ def play(folder: Path, episodes: int, seed: int, video: Path | None) -> None:
     """Evaluate the policy that `pipeline train` saved in DIR, acting greedily."""
     stats = loop.play(Folder(folder), episodes, seed, video)
     click.echo(
-        f"mean return {stats.mean_return:,.1f} and length {stats.mean_length:,.1f} over {stats.episodes} episodes"
+        f"mean return {stats.mean_return:,.1f} and length {stats.mean_length:,.1f} "
+        f"over {stats.episodes} episodes"
     )

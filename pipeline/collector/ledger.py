@@ -74,6 +74,13 @@ class Ledger:
         self._serials = count()
         self._forget_run()
 
+    def _forget_run(self) -> None:
+        self._lines: dict[tuple[int, m.Lane], _Line] = {}
+        self._backlog: deque[_Entry] = deque()
+        self._weights: tuple[m.Weights, Body] | None = None
+        self._schema: Schema | None = None
+        self._figures: dict[str, Any] = {}
+
     def receive(self, peer: Peer, message: m.Message, body: Body = ()) -> list[Send]:
         member = self.members.by_peer.get(peer)
         try:
@@ -164,13 +171,6 @@ class Ledger:
         elif member in self._idle:
             self._idle.remove(member)
         self._announce(member)
-
-    def _forget_run(self) -> None:
-        self._lines: dict[tuple[int, m.Lane], _Line] = {}
-        self._backlog: deque[_Entry] = deque()
-        self._weights: tuple[m.Weights, Body] | None = None
-        self._schema: Schema | None = None
-        self._figures: dict[str, Any] = {}
 
     def _announce(self, changed: Member) -> None:
         if self.members.learner and changed.hello.role != "observer":

@@ -66,7 +66,7 @@ class Members:
         return self.workers[slot] if slot < len(self.workers) else None
 
     def roster(self) -> Roster:
-        pids = tuple(worker and worker.hello.pid for worker in self.workers)
+        pids = tuple(worker.hello.pid if worker else None for worker in self.workers)
         return Roster(pids, sum(m.hello.role == "enricher" for m in self.by_peer.values()))
 
     def _place(self, member: Member, holder: Member | None) -> None:

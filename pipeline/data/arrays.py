@@ -1,6 +1,7 @@
 """Making a part out of a user's own arrays."""
 
 import math
+import os
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ def part_from_arrays(given: dict[str, Any], after: Part | None) -> Part:
     for path in obs:
         cut[:-1] |= _differs(next_obs[path][:-1], frames[path][1:-1])
     finals = {path: np.ascontiguousarray(next_obs[path][cut]) for path in obs}
-    part = Part(columns, frames, cut, finals, key=object())
+    part = Part(columns, frames, cut, finals, key=os.urandom(8))
     if after is not None:
         if after.cut.shape[1] != shape[1] or part.schema != after.schema:
             raise ValueError("`after` has other columns or environments, so it is not continued.")

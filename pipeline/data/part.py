@@ -9,8 +9,13 @@ import numpy as np
 from pipeline.data.schema import Columns, Leaf, Schema
 from pipeline.data.tree import Path, rename
 
-REWARD, TERMINATED, TRUNCATED = ("reward",), ("terminated",), ("truncated",)
-OBS, ACTION, VALID, CUT = ("obs",), ("action",), ("valid",), ("cut",)
+OBS: Path = ("obs",)
+ACTION: Path = ("action",)
+REWARD: Path = ("reward",)
+TERMINATED: Path = ("terminated",)
+TRUNCATED: Path = ("truncated",)
+VALID: Path = ("valid",)
+CUT: Path = ("cut",)
 
 
 @dataclass(eq=False)

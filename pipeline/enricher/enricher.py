@@ -3,6 +3,9 @@
 from functools import partial
 from time import perf_counter
 
+import numpy as np
+
+from pipeline.data.estimators import gae
 from pipeline.policy.enriching import enrich
 from pipeline.policy.pulse import Pulse
 from pipeline.policy.usercode import UserCode, hosting
@@ -23,6 +26,7 @@ class Enricher(Component):
         It takes over the process: its random state and torch's threads. Raises `Refused` if the
         collector turns it away. A supervisor passes the `pulse` that it watches.
         """
+        gae(*np.zeros((5, 1), np.float32))  # compiling it must not count against step_timeout
         with hosting(self.spec, "enricher", pulse) as new_code:
             self._serve("enricher", None, lambda first: _Run(new_code(first)))
 
@@ -50,6 +54,11 @@ class _Run:
 
     def _enrich(self, job: Enrich, body: Body) -> tuple[Answer, Body]:
         started, code, ticket = perf_counter(), self._code, job.ticket
+        if job.answer.shared and ticket.host != segments.host():
+            raise ValueError(
+                "Workers share memory with the learner, but this enricher is another user's or in "
+                "another container. Run it beside them, or use a tcp endpoint."
+            )
         part = read_part(job.answer, body, code.spec, self._segments, keep=False)
         if part is None:
             return ticket.answer(void=True), ()

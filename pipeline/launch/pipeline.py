@@ -17,6 +17,7 @@ from pipeline.data.spec import Spec
 from pipeline.launch.local import LocalProcesses
 from pipeline.launch.parcel import Parcel
 from pipeline.launch.supervisor import Event, Orders, Post
+from pipeline.stream import episodes
 from pipeline.stream.crew import Crew
 from pipeline.stream.stream import Stream
 from pipeline.wire.sockets import check_free
@@ -83,11 +84,14 @@ class Pipeline(Stream):
                 orders = replace(orders, posts=dict.fromkeys(posts, 0))
                 wanted = {"num_gpus": int(spec.policy_device != "cpu"), **(resources or {})}
                 crew.closing.callback(ray.RayProcesses(orders, wanted, crew.on_event).close)
+            episodes.load_kernel()  # while the processes start, and not after
             on_failure.pop_all()
 
 
 class _LaunchedCrew(Crew):
     """Hears of faults from the supervisors, on their threads, and waits for every worker."""
+
+    standing = False
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)

@@ -32,7 +32,7 @@ def _join_cluster() -> None:
 
 
 class _Actor:
-    """Runs a supervisor with one post, so that hangs and crashes are handled as they are locally."""
+    """Runs a supervisor with one post, so that hangs and crashes are handled as at home."""
 
     def __init__(self, orders: Orders, secret: str | None, gpu: bool) -> None:
         if secret:

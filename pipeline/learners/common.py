@@ -49,6 +49,11 @@ class OffPolicySettings(Settings):
     samples_per_insert: float = setting(8.0, "Rows drawn for each row added.", 1e-6)
     n_step: int = setting(1, "Steps in each return.", 1)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_size > self.capacity:
+            raise ValueError(f"min_size is {self.min_size}, but capacity is only {self.capacity}.")
+
     def buffer(
         self, device: torch.device, priority: pl.Prioritized | None = None
     ) -> pl.ReplayBuffer:

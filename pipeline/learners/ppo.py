@@ -1,4 +1,4 @@
-"""Proximal policy optimization (Schulman et al., 2017, arXiv:1707.06347), for Discrete and Box actions."""
+"""Proximal policy optimization (Schulman et al., 2017, arXiv:1707.06347)."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -34,7 +34,7 @@ class ActorCritic(nn.Module):
         super().__init__()
         if not isinstance(task.actions, (spaces.Discrete, spaces.Box)):
             raise ValueError(f"PPO needs Discrete or Box actions, not {task.actions}.")
-        self.actions, self.greedy = task.actions, False
+        self.shape, self.greedy = task.actions.shape or (), False
         self.first = int(task.actions.start) if isinstance(task.actions, spaces.Discrete) else None
         outputs = spaces.flatdim(task.actions)
         self.encoder = encoder(task.observations, settings.normalize)
@@ -53,7 +53,7 @@ class ActorCritic(nn.Module):
         out: Tensor = self.actor(self.encoder(obs))
         if self.first is None:
             action = out if self.greedy else out + self.log_std.exp() * torch.randn_like(out)
-            return action.reshape(-1, *self.actions.shape)
+            return action.reshape(-1, *self.shape)
         noisy = out if self.greedy else out - torch.empty_like(out).exponential_().log()  # Gumbel
         return noisy.argmax(1) + self.first
 

@@ -40,7 +40,7 @@ class Actor:
         self._supplies = {path: aligned_supply(x.shape, x.dtype) for path, x in self._state.items()}
 
     def act(self, obs: Columns) -> tuple[Columns, Columns]:
-        """The actions, and one step of every other column. The policy may do as it likes to `obs`."""
+        """The actions, and one step of every other column. The policy may change `obs`."""
         if self._policy is None:
             return self._conform(flatten(self._sampled.sample(), ("action",)), self._actions), {}
         inputs = [to_tensors(obs, self._device)]

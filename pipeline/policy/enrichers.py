@@ -120,7 +120,7 @@ def _evaluate(part: Part, policy: Any, method: str) -> tuple[np.ndarray, np.ndar
         output = torch.as_tensor(getattr(policy, method)(*inputs))
     if output.shape[:1] != (size + len(ends),):
         raise ValueError(
-            f"policy.{method} returned shape {tuple(output.shape)} for a batch of {size + len(ends)}."
+            f"policy.{method} returned shape {tuple(output.shape)} for {size + len(ends)} rows."
         )
     outputs = output.float().numpy(force=True).reshape(len(output), -1)
     now = outputs[:size]

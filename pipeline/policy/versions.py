@@ -1,6 +1,7 @@
 """A policy's weights and settings: snapshotted by the learner, loaded by workers and enrichers."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -81,6 +82,23 @@ def configure(method: Callable[..., Any] | None, settings: Settings) -> None:
         settings = {name: value for name, value in settings.items() if name in parameters}
     if settings:
         method(**copy.deepcopy(settings))
+
+
+def check_publishable(policy: Any) -> None:
+    """A function around a network has no `state_dict`, so its training would never reach workers."""
+    if hasattr(policy, "state_dict"):
+        return
+    inside = [getattr(policy, "__self__", None), *getattr(policy, "__dict__", {}).values()]
+    if isinstance(policy, functools.partial):
+        inside += [policy.func, *policy.args, *policy.keywords.values()]
+    elif inspect.isfunction(policy):
+        names = inspect.getclosurevars(policy)
+        inside += [*names.nonlocals.values(), *names.globals.values()]
+    if any(isinstance(value, torch.nn.Module) for value in inside):
+        raise TypeError(
+            "The policy uses a network but has no state_dict, so its weights cannot be sent. "
+            "Make the policy itself an nn.Module."
+        )
 
 
 def _state(policy: Any) -> dict[str, torch.Tensor]:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
@@ -85,7 +86,7 @@ class ReplayBuffer:
                 "A shared buffer lives on the host. Use sample(n, device=...) for a GPU."
             )
         self._view = View(gamma, n_step, window)
-        self._seed = np.random.SeedSequence(None if seed is None else whole("seed", seed, 0))
+        self._seed = secrets.randbits(63) if seed is None else whole("seed", seed, 0)
         self._rng = np.random.default_rng(self._seed)
         self._memory = (
             shared if isinstance(shared, Memory) else SharedMemory() if shared else Memory()
@@ -164,7 +165,7 @@ class ReplayBuffer:
 
     @locked
     def sample(self, n: int, device: Device | None = None) -> Batch:
-        """`n` rows drawn with replacement, with `discount` and `id`, and `weight` if prioritized."""
+        """Draws `n` rows with replacement. Adds `discount`, `id` and, if prioritized, `weight`."""
         if type(n) is not int or n < 1:
             n = whole("n", n, 1)
         masses = [store.tree.total if store.tree else len(store.ids) for store in self._stores]
@@ -286,7 +287,7 @@ class ReplayBuffer:
                 "Only a buffer with shared=True can be passed on. To copy one, save and load it."
             )
         options = self._options() | {"priority": self.priority and replace(self.priority)}
-        return _attach, (type(self), options | {"seed": self._seed.entropy, "shared": self._memory})
+        return _attach, (type(self), options | {"seed": self._seed, "shared": self._memory})
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self):,} of {self.capacity:,} rows on {self.device})"
@@ -352,7 +353,7 @@ class ReplayBuffer:
     def _become_new_handle(self) -> None:
         """Each process draws its own rows, and continues only its own episodes."""
         self._handles += 1
-        self._rng = np.random.default_rng([self._seed.entropy, int(self._handles[0])])  # type: ignore[list-item]
+        self._rng = np.random.default_rng([self._seed, int(self._handles[0])])
         self._pid, self._steps = os.getpid(), None
         for store in self._stores:
             store.forget_open_parts()

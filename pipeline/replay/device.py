@@ -27,6 +27,7 @@ class Uploader:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._slots: deque[tuple[torch.Tensor, torch.cuda.Event | None]] = deque()
+        self._held = 0
 
     def upload(self, arrays: Sequence[np.ndarray]) -> list[torch.Tensor]:
         starts = [0, *accumulate(x.nbytes + -x.nbytes % _ALIGNMENT for x in arrays)]
@@ -46,20 +47,17 @@ class Uploader:
     def _slot(self, size: int) -> torch.Tensor:
         if self._slots:
             staging, event = self._slots[0]
-            full = len(self._slots) >= _STAGING_SLOTS or self._held() >= _STAGING_BYTES
-            if event is None or full or event.query():
-                if event is not None and full:
-                    event.synchronize()
+            if event and (len(self._slots) >= _STAGING_SLOTS or self._held >= _STAGING_BYTES):
+                event.synchronize()
+            if event is None or event.query():
                 self._slots.popleft()
-                if len(staging) >= size:
+                if staging.nbytes >= size:
                     return staging
+                self._held -= staging.nbytes
         size = 1 << max(size - 1, 1).bit_length()
-        return torch.empty(
-            size, dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda"
-        )
-
-    def _held(self) -> int:
-        return sum(len(staging) for staging, _ in self._slots)
+        self._held += size
+        pinned = self.device.type == "cuda"
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
 
 
 def download(tensor: Any) -> Callable[[], Any]:
@@ -70,7 +68,7 @@ def download(tensor: Any) -> Callable[[], Any]:
     copy = tensor.detach().to("cpu", non_blocking=True)
     event = torch.cuda.current_stream(tensor.device).record_event()
 
-    def result() -> torch.Tensor:
+    def result() -> Any:
         event.synchronize()
         return copy
 

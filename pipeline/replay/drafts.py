@@ -12,7 +12,7 @@ import psutil
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A draft that takes `path`'s place once it is on disk. Drafts of killed processes are removed."""
+    """A draft that takes `path`'s place once it is on disk. Removes killed writers' drafts."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     for draft in path.parent.glob(f".{glob.escape(path.name)}.*.draft"):

@@ -1,4 +1,4 @@
-"""Saved buffers: an uncompressed zip of one JSON header and raw arrays. docs/replay.md has the format.
+"""Saved buffers: a zip of one JSON header and raw arrays, as docs/replay.md describes.
 
 Bulk columns are streamed in pieces, both ways. Nothing in a file is trusted: zip's checksums catch
 damage, and every size and index is checked before it is used.
@@ -124,10 +124,11 @@ class Saved:
         self._archive, self._header = archive, _read_header(archive, kind)
         options, form = self._header.options, self._header.form
         #: The arguments that build an empty buffer like the saved one.
-        self.options = options | {
+        self.options: dict[str, Any] = options | {
             "priority": options["priority"] and Prioritized(**options["priority"])
         }
-        self.schema, self.frame_stack = form and _checked(form), form and form.frame_stack
+        self.schema = _checked(form) if form else None
+        self.frame_stack = form.frame_stack if form else None
 
     def restore(self, rng: np.random.Generator, stores: list[Store]) -> None:
         state, inc, has_uint32, uinteger = self._header.random_state

@@ -3,7 +3,7 @@
 Row `id` lives in slot `id % capacity`, and is live while `FIRST <= id < END`. It knows how many ids
 `ahead` and `behind` its neighbours in the episode are, or 0 if it has none.
 
-Observations are frames in a pool. A row points at the newest frame of its `next_obs`, and each frame
+Observations are pooled frames. A row points at the newest frame of its `next_obs`, and each frame
 at the one before it (an episode's first, at itself). So `obs`, `next_obs` and their stacks are one
 walk of `depth + 1` frames, and a frame is freed when no live row's walk visits it. Free frames are
 chained through `earlier`.
@@ -69,7 +69,7 @@ def _new_frame(frames: np.ndarray, free: int, used: int, earlier: int) -> tuple[
     f = free - 1 if free else used
     frame = frames[np.uint64(f)]
     free, used = (np.int64(frame["earlier"]), used) if free else (0, used + 1)  # type: ignore[assignment]
-    frame["earlier"] = earlier if earlier >= 0 else f
+    frame["earlier"], frame["visits"] = earlier if earlier >= 0 else f, 0
     return f, free, used
 
 
@@ -111,7 +111,7 @@ def append(
                 if before >= first:
                     behind = slot - (id - before)  # negative counts from the end of the ring
                     rows[behind]["ahead"] = row["behind"] = id - before
-                    f = np.int64(rows[behind]["frame"])
+                    f = int(np.int64(rows[behind]["frame"]))
                 else:
                     f, row["behind"] = -1, 0
                     for k in range(depth):
@@ -163,7 +163,7 @@ def append_again(
 
 @kernel
 def rebuild(rows: np.ndarray, frames: np.ndarray, counters: np.ndarray, depth: int) -> None:
-    """Derives everything else from the live rows' `frame` and `ahead`, and the frames' `earlier`."""
+    """Derives the rest from the live rows' `frame` and `ahead`, and the frames' `earlier`."""
     capacity, first = len(rows), counters[FIRST]
     end = counters[END] = max(first, counters[END])
     for f in range(counters[FRAMES]):

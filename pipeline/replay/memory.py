@@ -97,7 +97,7 @@ class SharedMemory(Memory):
         self._threads.release()
 
     def _open_lock(self) -> None:
-        """A descriptor of our own: a copy in a forked child would keep a dead parent's lock held."""
+        """Our own descriptor: a copy in a forked child would keep a dead parent's lock held."""
         self._threads = threading.Lock()
         self._lock_fd = os.open(f"/proc/self/fd/{self._fd}", os.O_RDONLY)
         self._close_lock = weakref.finalize(self, os.close, self._lock_fd)
@@ -129,5 +129,5 @@ def check_room(needed: int, free: int | None = None, where: str = "memory") -> N
     if needed > free:
         raise MemoryError(
             f"At full capacity the buffer needs {needed / 1e9:,.1f} GB of {where}, but "
-            f"{free / 1e9:,.1f} GB is free. Lower the capacity; for stacked images, use frame_stack."
+            f"{free / 1e9:,.1f} GB is free. Lower the capacity, or use frame_stack for images."
         )

@@ -17,7 +17,7 @@ _MAX_SHARDS = 4096
 
 
 class Pool(ReplayBuffer):
-    """Shards that each hold their share of `capacity`, so a fast worker cannot evict a slow one's rows.
+    """Shards with equal shares of `capacity`, so a fast worker cannot evict a slow one's rows.
 
     Samples are drawn across shards in proportion to their size or mass. An id's upper bits name
     its shard, so rows that span several shards have a list of ids, not a range.
@@ -103,7 +103,7 @@ class Pool(ReplayBuffer):
             yield shard, ids[places] - (shard << _SHARD_BITS), places
 
     def _read(self, ids: list[np.ndarray]) -> tuple[Tensors, Columns]:
-        reads = []
+        reads: list[tuple[Tensors, Columns]] = []
         for shard, own in enumerate(ids):
             if len(own) or not (reads or any(map(len, ids))):
                 reads.append(self._view.read(self._stores[shard], own))
@@ -118,5 +118,5 @@ class Pool(ReplayBuffer):
         found = [self._stores[i].find(own - starts[i]) for i, own in enumerate(groups)]
         gathered, computed = self._read([ids for ids, _ in found])
         if self.priority:
-            computed[("weight",)] = np.concatenate([mass for _, mass in found])  # type: ignore[arg-type]
+            computed[("weight",)] = np.concatenate([mass for _, mass in found])
         return gathered, computed

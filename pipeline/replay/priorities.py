@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.data.checks import number
-from pipeline.data.kernel import kernel
 from pipeline.data.intrinsics import prefetch
+from pipeline.data.kernel import kernel
 from pipeline.replay.memory import Memory
 
 _FAN = 16  # two cache lines
@@ -160,7 +160,7 @@ def _sum4(nodes: np.ndarray, start: int) -> float:
 
 @kernel
 def _pick(a: float, b: float, c: float, d: float, target: float) -> tuple[int, float]:
-    """Which of four masses the target falls in, and how far in. Rounding never picks an empty one."""
+    """Which of four masses the target falls in, and how far in. It is never an empty one."""
     past_c = (a + b + c <= target) & (d > 0)
     past_b = (a + b <= target) & (c + d > 0)
     past_a = (a <= target) & (b + c + d > 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -23,7 +24,7 @@ _FORM_BYTES = 2**20
 _MAX_FRAMES = 2**31 - 2
 _MAX_OPEN_PARTS = 2**14
 _IN_ROWS = (REWARD, TERMINATED, TRUNCATED, VALID)
-PRIORITY = ("priority",)
+PRIORITY: Path = ("priority",)
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Store:
             memory.array((_FORM_BYTES,), np.uint8) if isinstance(memory, SharedMemory) else None
         )
         self.rows = memory.array((capacity,), ROW)
-        self.tree = priority and SumTree(capacity, priority, memory)
+        self.tree = SumTree(capacity, priority, memory) if priority else None
         self.uploader = None if device.type == "cpu" else Uploader(device)
         self.schema: Schema | None = None
         self.frame_stack: int | None = None
@@ -94,7 +95,7 @@ class Store:
         )
 
     def admit(self, schema: Schema, frame_stack: int | None, stores: int = 1) -> None:
-        """Takes on the first schema, if that many `stores` like this would fit, and refuses others."""
+        """Takes on the first schema, if that many such `stores` would fit, and refuses others."""
         if self.schema is None:
             self._check_first(schema, frame_stack, stores)
             self._allocate(schema, frame_stack)
@@ -103,8 +104,8 @@ class Store:
                 self._form[: len(form)] = np.frombuffer(form, np.uint8)
                 self._cells[_FORM] = len(form)
         elif schema != self.schema or frame_stack != self.frame_stack:
-            found = {"frame_stack": frame_stack, **schema}  # type: ignore[dict-item]
-            held = {"frame_stack": self.frame_stack, **self.schema}  # type: ignore[dict-item]
+            found: dict[Any, Any] = {("frame_stack",): frame_stack, **schema}
+            held: dict[Any, Any] = {("frame_stack",): self.frame_stack, **self.schema}
             raise ValueError(f"These rows do not fit: {differences(found, held, 'the buffer')}.")
 
     def initial_priorities(self, part: Part) -> np.ndarray | None:

@@ -6,10 +6,10 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from pipeline.data.intrinsics import AHEAD, LINE, copy_bytes, fence, prefetch, stream_line
 from pipeline.data.kernel import kernel
 from pipeline.data.schema import Columns, Schema
 from pipeline.data.tree import Path
-from pipeline.data.intrinsics import AHEAD, LINE, copy_bytes, fence, prefetch, stream_line
 from pipeline.replay.memory import Memory
 
 Tensors = dict[Path, torch.Tensor]

@@ -7,7 +7,7 @@ import torch
 
 from pipeline.data.checks import number, whole
 from pipeline.data.schema import Columns, Schema
-from pipeline.data.tree import rename
+from pipeline.data.tree import Path, rename
 from pipeline.replay import walk
 from pipeline.replay.store import Store
 from pipeline.replay.tables import Tensors
@@ -40,7 +40,8 @@ class View:
 
     def read(self, store: Store, ids: np.ndarray) -> tuple[Tensors, Columns]:
         """The columns gathered on the store's device, and the small ones computed on the host."""
-        computed, shape, flat = {("id",): ids}, ids.shape, ids
+        computed: Columns = {("id",): ids}
+        shape, flat = ids.shape, ids
         if self.window:
             window, anchor = walk.windows(store.rows, store.ids.start, ids, *self.window)
             computed |= {("mask",): window >= 0, ("anchor",): anchor}
@@ -59,8 +60,8 @@ class View:
         gathered = store.obs.gather(plan[2 * n : middle], stacked, store.obs_paths)
         for path, tensor in store.obs.gather(plan[middle:], stacked, store.obs_paths).items():
             gathered[rename(path, "next_obs")] = tensor
-        # `next_state` goes with `next_obs`, and a window needs only the `state` that it starts from.
-        own, ending, starting = [], [], []
+        # `next_state` goes with `next_obs`, and a window needs only its first `state`.
+        own, ending, starting = list[Path](), list[Path](), list[Path]()
         for path in store.column_paths:
             first_only = self.window and path[0] == "state"
             (ending if path[0] == "next_state" else starting if first_only else own).append(path)

@@ -5,8 +5,8 @@ Each takes one step for the whole batch at a time, so that the cache misses over
 
 import numpy as np
 
-from pipeline.data.kernel import kernel
 from pipeline.data.intrinsics import prefetch
+from pipeline.data.kernel import kernel
 
 
 @kernel

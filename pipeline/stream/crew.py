@@ -13,6 +13,9 @@ log = logging.getLogger("pipeline")
 class Crew:
     """Follows the collector's roster. A launcher's subclass knows more, and knows it sooner."""
 
+    #: Whether the processes are someone else's, who exit when told that the stream has ended.
+    standing = True
+
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         self.roster = Roster((None,) * spec.workers, 0)

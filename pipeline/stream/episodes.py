@@ -40,6 +40,11 @@ class EpisodeCounter:
 _NONE = np.zeros((0, 2))
 
 
+def load_kernel() -> None:
+    flags = np.zeros((0, 0), np.bool_)
+    _find_ends(flags.astype(np.float32), flags, flags, flags, _NONE, 0)
+
+
 def records(rows: np.ndarray) -> tuple[Episode, ...]:
     return tuple(Episode(total, int(n), int(w), int(e)) for total, n, w, e in rows.tolist())
 

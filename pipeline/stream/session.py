@@ -6,9 +6,12 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar
+
+import zmq
 
 from pipeline.data.errors import BadMessage, Refused, WorkerError
 from pipeline.data.spec import Spec
@@ -47,7 +50,7 @@ class Session:
         host = segments.host() if endpoint.startswith("ipc://") else ""
         strict = spec.order == "strict"
         self.tickets = Tickets(new_token(), spec.workers, spec.prefetch, strict, spec.seed, host)
-        #: Whether closing tells the other processes to exit.
+        #: Whether the stream has reached its `total_steps`.
         self.finished = False
         self.restarts = 0
         self._link = Link(endpoint, "learner", spec.terms(), insecure)
@@ -79,7 +82,8 @@ class Session:
     async def wait_async(self, wait: Wait[T]) -> T:
         await asyncio.sleep(0)  # other tasks get a turn even if chunks are always ready
         while (result := self._try(wait, blocking=False)) is None:
-            await self._link.wait_async(_SLICE)
+            with suppress(zmq.ZMQError):  # another task has closed the stream, as `_try` will say
+                await self._link.wait_async(_SLICE)
         return result
 
     def settle(self, entry: Open) -> None:
@@ -101,9 +105,9 @@ class Session:
         self._ended = RuntimeError("The stream is closed.")
         with self._lock:
             try:
-                if self.finished:
+                if dismissing := self.finished and self.crew.standing:
                     self._link.send(Stop())
-                self._link.close(linger=2 if self.finished else 0)
+                self._link.close(linger=2 if dismissing else 0)
                 self.tickets.drop()
                 self._segments.close()
             finally:

@@ -16,7 +16,7 @@ from pipeline.data.chunk import Batch, Chunk
 from pipeline.data.ids import adjacent, join_ids
 from pipeline.data.spec import MAX_SEED, Spec
 from pipeline.policy.randomness import Use, seeds
-from pipeline.policy.versions import Snapshot, Snapshotter
+from pipeline.policy.versions import Snapshot, Snapshotter, check_publishable
 from pipeline.stream.crew import Crew
 from pipeline.stream.episodes import EpisodeCounter
 from pipeline.stream.evaluation import Evaluation
@@ -97,7 +97,7 @@ class Stream:
         return self._feed.deliver(await self._session.wait_async(self._feed.request()))
 
     def next(self, timeout: float | None = None) -> Chunk:
-        """The next chunk. Raises `TimeoutError` after `timeout` seconds, `StopIteration` at the end."""
+        """The next chunk. Raises `TimeoutError` after `timeout` s, `StopIteration` at the end."""
         if timeout is not None and timeout != math.inf:
             number("timeout", timeout, 0)
         if self._feed.ended:
@@ -195,7 +195,7 @@ class Stream:
         tickets.reset(whole("seed", seed, 0, MAX_SEED))
 
     @overload
-    def evaluate(  # type: ignore[overload-overlap]
+    def evaluate(
         self,
         policy: list[Any] | tuple[Any, ...],
         episodes: int = ...,
@@ -222,7 +222,7 @@ class Stream:
         video: str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> Stats | list[Stats]:
-        """Plays exactly `episodes` fresh episodes with a policy, or with each of a list in parallel.
+        """Plays exactly `episodes` fresh episodes with a policy, or each of a list in parallel.
 
         It has its own environments and random state, so the stream is not disturbed. Without a
         policy it takes the published one. `settings` apply to this call only. `video` names an .mp4
@@ -260,8 +260,10 @@ class Stream:
                 name: codec.plain(x, f"The setting {name}", 1) for name, x in settings.items()
             }
             codec.encode(Weights(MAX_SEED, version, merged))
-        tensors = latest.tensors if policy is None else self._snapshotter.copy(policy)
-        return Snapshot(version, tensors, merged)
+        if policy is None:
+            return Snapshot(version, latest.tensors, merged)
+        check_publishable(policy)
+        return Snapshot(version, self._snapshotter.copy(policy), merged)
 
     def _add(self, chunk: Chunk, buffer: Buffer) -> Sequence[int]:
         ids, tally = buffer.add(chunk), self._feed.tally

@@ -133,7 +133,7 @@ class Tickets:
         return [self.take(min(ready, key=lambda entry: entry.arrived))]
 
     def next_rollout(self, absent: Iterable[int] = ()) -> list[Open] | None:
-        """Takes a chunk from every worker, if all but the `absent` have one. An error does not wait."""
+        """Takes each worker's chunk once all but the `absent` have one, or an error at once."""
         heads = {worker: self._unvoided(worker) for worker in range(self.workers)}
         ready = [entry for entry in heads.values() if entry]
         if failed := [entry for entry in ready if entry.content is None]:

@@ -30,7 +30,7 @@ _FREE_FORM = {Hello: "terms", Weights: "settings", Report: "figures"}
 
 def encode(message: Message, body: Body = ()) -> list[Frame]:
     header = _encoder.encode(message)
-    frames = [header]
+    frames: list[Frame] = [header]
     for frame in body:
         if len(frame) <= MAX_FRAME_BYTES:
             frames.append(frame)

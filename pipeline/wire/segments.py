@@ -103,10 +103,7 @@ class Reader:
         They stay as they are until the permit returns or, with `keep`, for as long as they exist.
         """
         if handle.host != host():
-            raise ValueError(
-                "A worker shares memory with the learner, but this process is another user's or "
-                "in another container. Run it beside them, or use a tcp endpoint."
-            )
+            return None
         size, key = _HEADER + offsets(handle.layout)[-1], (run, handle.pid, handle.serial)
         mapped = self._mapped.setdefault(worker, OrderedDict())
         path, name = f"/proc/{handle.pid}/fd/{handle.fd}", _name(run, handle.serial)
@@ -121,7 +118,7 @@ class Reader:
         if len(mapped) > self._most:
             mapped.popitem(last=False)
         # Through a memoryview, so that every column keeps this array alive and not its base.
-        memory = np.frombuffer(memoryview(mapped[key][_HEADER:]).toreadonly(), np.uint8)  # type: ignore[arg-type]
+        memory = np.frombuffer(memoryview(mapped[key][_HEADER:]), np.uint8)  # type: ignore[arg-type]
         if keep:
             counter = _views(mapped[key])
             counter += 1

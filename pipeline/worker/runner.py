@@ -41,7 +41,7 @@ class Runner:
         self.seconds = {"environment": 0.0, "policy": 0.0}
 
     def layout(self, steps: int) -> Layout:
-        """The storage for a tape of this length. The policy's columns are known once it has acted."""
+        """The storage for a tape. It includes the policy's columns once they are known."""
         width, frames = self._envs.width, steps + (self._frame_stack or 1)
         return tuple(
             (path, DTYPE_NAMES[dtype], (frames if path[0] == "obs" else steps, width, *shape))

@@ -171,7 +171,7 @@ PEERS = {
 
 
 def can_run(peer: str, work: Workload) -> bool:
-    """Native vector envs race only their bare loop. TorchRL's adapter here is for flat observations."""
+    """Native vector envs race only their bare loop. The TorchRL set-up is for flat inputs."""
     if peer == "TorchRL" and (work.recurrent or work.env == "Halves"):
         return False
     return not work.native

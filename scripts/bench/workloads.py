@@ -66,8 +66,11 @@ class Network(nn.Module):
     def forward(self, obs: Any) -> torch.Tensor:
         return self.choose(self.body(self.features(obs)))
 
+    def q_values(self, obs: Any) -> torch.Tensor:
+        return self.head(self.body(self.features(obs)))
+
     def value(self, obs: Any) -> torch.Tensor:
-        return self.body(self.features(obs))[:, 0]
+        return self.q_values(obs)[:, 0]
 
 
 class Recurrent(Network):

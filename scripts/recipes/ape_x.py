@@ -1,4 +1,4 @@
-"""Ape-X (Horgan et al., 2018): an epsilon per worker, priorities from the workers, n-step double DQN.
+"""Ape-X (Horgan et al., 2018): an epsilon per worker, workers' priorities, n-step double DQN.
 
 python scripts/recipes/ape_x.py
 python scripts/recipes/ape_x.py --pong --steps 1000000 --device cuda

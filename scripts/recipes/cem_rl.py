@@ -75,7 +75,7 @@ class Critic:
 def mix(
     last: list[Individual], old, new, count: int
 ) -> tuple[list[Individual], list[torch.Tensor]]:
-    """`count` draws from `new`: old individuals where the densities allow, and fresh ones elsewhere."""
+    """`count` draws from `new`: old individuals where the densities allow, else fresh ones."""
     kept, fresh = [], []
     for individual in last:
         if torch.rand(()).log() < new.log_prob(individual.parameters) - old.log_prob(

@@ -83,7 +83,7 @@ class Team(nn.Module):
         return q.argmax(-1), {"hears": hears}, state.half()
 
     def look_back(self, batch: dict) -> tuple[torch.Tensor, torch.Tensor]:
-        """Q at the drawn row, and at its `next_obs`, by replaying the window from its first state."""
+        """Q at the drawn row, and at its `next_obs`, replaying the window from its first state."""
         state, rows = batch["state"].float(), torch.arange(len(batch["id"]))
         outputs = []
         for t in range(batch["obs"].shape[1]):

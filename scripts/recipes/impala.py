@@ -1,4 +1,4 @@
-"""An IMPALA-style actor-critic (Espeholt et al., 2018): chunks as they arrive, corrected by V-trace.
+"""After IMPALA (Espeholt et al., 2018): learning from chunks as they arrive, corrected by V-trace.
 
 python scripts/recipes/impala.py
 """
@@ -55,9 +55,7 @@ def main() -> None:
             nn.utils.clip_grad_norm_(policy.parameters(), 0.5)
             optimizer.step()
             pipe.publish(policy)
-        print(
-            f"return {pipe.stats().mean_return:.1f} at a policy lag of {pipe.stats().policy_lag:.1f}"
-        )
+        print(f"return {pipe.stats().mean_return:.1f}, policy lag {pipe.stats().policy_lag:.1f}")
 
 
 if __name__ == "__main__":

@@ -14,35 +14,14 @@ import pytest
 import torch
 
 import pipeline as pl
-from tests.helpers import alive, eventually, run_python
+from tests.helpers import PROGRAMS, alive, eventually, run_python
 from tests.toys import Counter, Sampler, Stamp
-
-# No __main__ guard. Worker 1 hangs holding the GIL, and each environment has a child process.
-LEARNER = """
-import ctypes, os, subprocess, sys, time
-import pipeline as pl
-from tests.toys import Counter
-
-class Env(Counter):
-    def __init__(self):
-        super().__init__(size=9000)
-        self.simulator = subprocess.Popen(["sleep", "1000"])
-    def step(self, action):
-        if pl.context().worker == 1 and self.total == 4:
-            ctypes.PyDLL(None).sleep(1000)
-        return super().step(action)
-
-pipe = pl.Pipeline(Env, envs_per_worker=1, horizon=4)
-next(pipe.rollouts())
-print(pipe.endpoint, flush=True)
-sys.stdin.readline()
-"""
 
 
 @pytest.mark.parametrize("ending", ["return", "SIGINT", "SIGTERM", "SIGKILL"])
 def test_no_exit_leaves_anything_behind(ending, python):
     shared = set(os.listdir("/dev/shm"))
-    learner = python("-c", LEARNER, stdin=subprocess.PIPE, start_new_session=True)
+    learner = python(PROGRAMS / "hung_learner.py", stdin=subprocess.PIPE, start_new_session=True)
     folder = Path(learner.stdout.readline().strip().removeprefix("ipc://")).parent
     assert folder.stat().st_mode & 0o777 == 0o700
     children = psutil.Process(learner.pid).children(recursive=True)
@@ -117,7 +96,7 @@ def test_an_id_registered_at_run_time_and_an_environment_with_a_lock(monkeypatch
 
 
 def test_what_cannot_be_copied_is_explained():
-    with pytest.raises(TypeError, match="copied to other processes.*lock"):
+    with pytest.raises(TypeError, match=r"copied to other processes.*lock"):
         pl.Pipeline(partial(Counter, on_step=threading.Lock()))
 
 
@@ -152,46 +131,6 @@ def test_cuda_in_the_parent(policy_device):
     assert (rows["action"] == 3).all() and (rows["cuda"] == (policy_device == "cuda")).all()
 
 
-NOTEBOOK = """
-from jupyter_client.manager import KernelManager
-import psutil, threading
-
-manager = KernelManager(transport="ipc", ip="kernel")
-manager.start_kernel()
-client = manager.client()
-client.start_channels()
-client.wait_for_ready()
-
-def cell(code):
-    return client.execute_interactive(code, timeout=60, output_hook=lambda message: None)["content"]
-
-START = '''
-import threading, gymnasium as gym, pipeline as pl
-from tests.toys import Counter, Trail
-class Mine(Counter):
-    def __init__(self):
-        super().__init__()
-        self.lock = threading.Lock()
-gym.register("Mine-v0", entry_point="__main__:Mine")
-pipe = pl.Pipeline("Mine-v0", lambda obs: obs[:, 0], horizon=2)
-next(pipe)
-'''
-try:
-    kernel = psutil.Process(manager.provisioner.pid)
-    assert cell(START)["status"] == "ok"
-    for _ in range(3):
-        threading.Timer(0.5, manager.interrupt_kernel).start()
-        assert cell("for chunk in pipe: pass")["ename"] == "KeyboardInterrupt"
-        assert cell("pipe.next(timeout=20); await anext(pipe); assert pipe.stats().restarts == 0")["status"] == "ok"
-    old = kernel.children(recursive=True)
-    assert cell(START + "import gc; gc.collect()")["status"] == "ok"
-    assert cell("pipe.close()")["status"] == "ok"
-finally:
-    manager.shutdown_kernel(now=True)
-assert not psutil.wait_procs(old, timeout=5)[1]
-"""
-
-
 def test_a_jupyter_kernel_can_interrupt_and_rerun_a_cell(tmp_path):
     pytest.importorskip("ipykernel")
-    assert "Traceback" not in run_python("-c", NOTEBOOK, cwd=tmp_path)
+    assert "Traceback" not in run_python(PROGRAMS / "notebook.py", cwd=tmp_path)

@@ -40,7 +40,7 @@ def test_an_enrichers_exception_arrives_in_order():
 
     with pl.Pipeline(Counter, enrich=fail, enrichers=2, **SMALL) as pipe:
         assert len(list(islice(pipe, 3))) == 3
-        with pytest.raises(pl.WorkerError, match="(?s)an enricher.*ZeroDivisionError.*in fail"):
+        with pytest.raises(pl.WorkerError, match=r"(?s)an enricher.*ZeroDivisionError.*in fail"):
             next(pipe)
 
 
@@ -64,7 +64,7 @@ def test_restarts_are_not_endless(how, tmp_path):
     options = {"workers": 1, "on_error": "restart", "max_restarts": 2}
     with pl.Pipeline(partial(Counter, on_step=crash), **options) as pipe:
         with pytest.raises(
-            pl.WorkerError, match="(?s)(status 3|ZeroDivisionError).*max_restarts is 2"
+            pl.WorkerError, match=r"(?s)(status 3|ZeroDivisionError).*max_restarts is 2"
         ):
             next(pipe)
         assert pipe.stats().restarts == 2
@@ -78,7 +78,7 @@ def test_a_death_with_no_restarts_left_is_named_within_two_seconds(order):
         next(pipe.rollouts())
         os.kill(pipe.stats().worker_pids[1], signal.SIGKILL)
         deadline = time.monotonic() + 2
-        with pytest.raises(pl.WorkerError, match="worker 1 .* was killed by SIGKILL"):
+        with pytest.raises(pl.WorkerError, match=r"worker 1 .* was killed by SIGKILL"):
             while time.monotonic() < deadline:
                 pipe.next(timeout=2)
 

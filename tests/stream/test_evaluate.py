@@ -72,7 +72,7 @@ def test_an_evaluation_outlives_a_worker(tmp_path):
 
 def test_video(tmp_path):
     with pl.Pipeline("CartPole-v1", Stamp(), workers=1, envs_per_worker=1) as pipe:
-        with pytest.raises(ValueError, match=".mp4 or a .gif"):
+        with pytest.raises(ValueError, match=r".mp4 or a .gif"):
             pipe.evaluate(video=tmp_path / "a.txt")
         stats = pipe.evaluate(episodes=2, video=tmp_path / "new" / "a.mp4")
         pipe.evaluate([Stamp(0), Stamp(1)], episodes=1, video=tmp_path / "b.gif")

@@ -52,7 +52,7 @@ def test_versions_follow_the_learners_program(prefetch):
             assert pipe.publish(policy) == n + 1
             policy.number.data.fill_(999)  # after the snapshot, so no worker sees it
         assert pipe.stats().policy_lag == prefetch
-        with pytest.raises(ValueError, match="policy.number is missing"):
+        with pytest.raises(ValueError, match=r"policy.number is missing"):
             pipe.publish(Sampler())
         with pytest.raises(ValueError, match="only plain values"):
             pipe.publish(level=object())
@@ -136,7 +136,7 @@ def test_chunks_that_are_kept_are_never_overwritten(size, tcp):
         for side, expected in (("obs", steps), ("next_obs", steps + 1)):
             (wide, narrow), small = rows[side]["z"], rows[side]["a"]
             assert all(
-                (leaf.T == expected).all() for leaf in (wide[:, TOTAL:], narrow[:, None], small)
+                (expected == leaf.T).all() for leaf in (wide[:, TOTAL:], narrow[:, None], small)
             )
 
 
@@ -170,7 +170,7 @@ def gated(path):
 def test_a_timeout_or_a_cancellation_names_the_worker_and_loses_nothing(tmp_path):
     async def main(pipe, trail):
         trail.check(pipe.next())  # blocking reads work inside a running loop too
-        with pytest.raises(TimeoutError, match="Waited 0.3 s for worker 1"):
+        with pytest.raises(TimeoutError, match=r"Waited 0.3 s for worker 1"):
             pipe.next(timeout=0.3)
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(anext(pipe), 0.3)
@@ -296,3 +296,21 @@ def test_stats_name_the_bottleneck(slow):
         for _ in islice(pipe, 24):
             pause("learner")
         assert pipe.stats().bottleneck == slow
+
+
+def test_a_network_hidden_in_a_function_cannot_be_published():
+    network = Stamp()
+    with pl.Pipeline(Counter, lambda obs: network(obs)) as pipe:
+        with pytest.raises(TypeError, match="Make the policy itself an nn"):
+            pipe.publish()
+        assert pipe.publish(level=1) == 1
+
+
+def test_another_task_can_close_a_waiting_stream(tmp_path):
+    async def main(pipe):
+        await anext(pipe)
+        asyncio.get_running_loop().call_later(0.3, pipe.close)
+        with pytest.raises(RuntimeError, match="closed"):
+            await anext(pipe)
+
+    asyncio.run(main(pl.Pipeline(gated(tmp_path / "never"), **SMALL)))

@@ -90,8 +90,8 @@ class Chatty(Counter):
         return *result, info
 
 
-def vector(mode, env=partial(Chatty, 3), kind=SyncVectorEnv):
-    return lambda: kind([env] * 2, autoreset_mode=mode)
+def vector(mode, kind=SyncVectorEnv):
+    return lambda: kind([partial(Chatty, 3)] * 2, autoreset_mode=mode)
 
 
 ENGINES = {"plain": partial(Chatty, 3), **{mode.name: vector(mode) for mode in AutoresetMode}}

@@ -40,7 +40,8 @@ class Folder:
             path = next(p for n in count(1) if not (p := Path("runs", f"{stem}-{n}")).exists())
         if taken := [name for name in _OURS if (path / name).exists()]:
             raise ValueError(
-                f"{path} already holds {taken[0]}. Continue that run with --resume, or choose another --out."
+                f"{path} already holds {taken[0]}. "
+                "Continue that run with --resume, or choose another --out."
             )
         return cls(path)
 

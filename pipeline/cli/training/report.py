@@ -47,7 +47,8 @@ class Report:
             if name != "steps" and not math.isnan(value):
                 self._events.add_scalar(name, value, steps)
         score = "-" if math.isnan(row["mean_return"]) else f"{row['mean_return']:,.1f}"
-        text = f"{steps:,} of {self._total:,} steps  return {score}  {row['steps_per_second']:,.0f} steps/s"
+        speed = row["steps_per_second"]
+        text = f"{steps:,} of {self._total:,} steps  return {score}  {speed:,.0f} steps/s"
         self._bar.update(self._task, completed=steps, description=text)
         if time.monotonic() - self._printed_at > _LINE_SECONDS or steps >= self._total:
             self._printed_at = time.monotonic()

@@ -26,7 +26,7 @@ class AgentEnvs(Envs):
             for name in self._names:
                 if _spaces(env, name) != spaces:
                     raise ValueError(
-                        f"Agent {name!r} has the spaces {_spaces(env, name)}, but {self._names[0]!r} "
+                        f"Agent {name!r} has the spaces {_spaces(env, name)}, but the first "
                         f"has {spaces}. One policy needs equal spaces: pad them in a wrapper."
                     )
         super().__init__(envs, len(envs) * self.agents, *spaces, info, pulse)

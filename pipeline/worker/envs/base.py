@@ -65,7 +65,7 @@ class Envs(ABC):
         return self.envs[0].render()
 
     def check_actions(self, columns: Columns) -> None:
-        """Refuses a chunk with actions outside a discrete space, which an environment may not notice."""
+        """Refuses actions outside a discrete space, which an environment may not notice."""
         for path, space in self._action_spaces.items():
             action = columns[path]
             if isinstance(space, spaces.Discrete):

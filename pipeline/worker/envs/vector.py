@@ -19,7 +19,7 @@ _ENVPOOL_DEFAULT_SEED = 42
 
 
 class _KeepLastObservation(Wrapper[Any, Any, Any, Any]):
-    """Gymnasium's `final_obs` is no copy, so the reset spoils it if an environment reuses its array."""
+    """Gymnasium's `final_obs` is no copy, so a reset into the same array would spoil it."""
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(action)

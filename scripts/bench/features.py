@@ -1,0 +1,138 @@
+"""What each feature costs: steps per second into a replay buffer, with it and without.
+
+The base run is CartPole on 2 workers x 32 environments x 64 steps, with a 64-64 policy.
+"""
+
+import argparse
+import os
+import secrets
+import socket
+import statistics
+from functools import partial
+
+import gymnasium as gym
+import torch
+from timing import rate, show
+from torch import nn
+from workloads import Network, Workload
+
+import pipeline as pl
+
+CARTPOLE = Workload("CartPole-v1", 64)
+
+
+class Normalized(nn.Sequential):
+    def __init__(self) -> None:
+        super().__init__(pl.ObsNormalizer(4), CARTPOLE.make_policy())
+
+
+class Stacked(Network):
+    def __init__(self) -> None:
+        super().__init__(gym.spaces.Box(0, 1, (16,)), gym.spaces.Discrete(2))
+
+
+def vector(mode: str) -> gym.vector.VectorEnv:
+    return gym.vector.SyncVectorEnv([CARTPOLE.make_env] * 32, autoreset_mode=mode)
+
+
+def agents():
+    from mpe2 import simple_spread_v3
+
+    return simple_spread_v3.parallel_env()
+
+
+def tcp(**options: object) -> dict:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return {"endpoint": f"tcp://127.0.0.1:{probe.getsockname()[1]}", **options}
+
+
+def of(work: Workload, **options: object) -> dict:
+    return {"env": work.make_env, "policy": work.make_policy(), **options}
+
+
+def features() -> dict[str, tuple[dict, dict]]:
+    """Each as the options with it, and without."""
+    images = of(Workload("Screens", 32), envs_per_worker=16)
+    wrapped = {
+        "env": lambda: gym.wrappers.FrameStackObservation(CARTPOLE.make_env(), 4),
+        "policy": Stacked(),
+    }
+    return {
+        "`GAE` in the workers": ({"enrich": pl.GAE()}, {}),
+        "`GAE` in 1 enricher": ({"enrich": pl.GAE(), "enrichers": 1}, {}),
+        "`GAE` in 2 enrichers": ({"enrich": pl.GAE(), "enrichers": 2}, {}),
+        "`TDPriority`, 3 steps": ({"enrich": pl.TDPriority(n_step=3)}, {}),
+        "Dict observations": (of(Workload("Halves", 64)), {}),
+        "A GRU and its stored state": (of(Workload("CartPole-v1", 64, recurrent=True)), {}),
+        "`frame_stack=4`": ({"frame_stack": 4, "policy": Stacked()}, {}),
+        "`frame_stack=4`, against the wrapper": ({"frame_stack": 4, "policy": Stacked()}, wrapped),
+        "One `info` column": ({"info": {"score": 0.0}}, {}),
+        "`ObsNormalizer`": ({"policy": Normalized()}, {}),
+        "`publish` with a setting, every chunk": ({"publish": True}, {}),
+        "`SyncVectorEnv`, next-step": ({"env": partial(vector, "NextStep")}, {}),
+        "`SyncVectorEnv`, same-step": ({"env": partial(vector, "SameStep")}, {}),
+        "`SyncVectorEnv`, no autoreset": ({"env": partial(vector, "Disabled")}, {}),
+        "`collect`": ({"call": "collect"}, {}),
+        "`evaluate`, 2,000 episodes a call": ({"call": "evaluate"}, {}),
+        '`order="arrival"`': ({"order": "arrival"}, {}),
+        "`prefetch=0`": ({"prefetch": 0}, {}),
+        "Fault recovery": ({}, {"max_restarts": 0, "step_timeout": None}),
+        "tcp, against ipc": (tcp(), {}),
+        "`insecure` tcp, against secure": (tcp(insecure=True), tcp()),
+        "`insecure` tcp, against secure, images": (images | tcp(insecure=True), images | tcp()),
+    }
+
+
+def measure(seconds: float, call: str = "next", publish: bool = False, **options: object) -> float:
+    buffer = pl.ReplayBuffer(20_000)
+    with pl.Pipeline(**of(CARTPOLE, envs_per_worker=32) | options) as pipe:
+
+        def advance() -> int:
+            if publish:
+                pipe.publish(pipe.spec.policy, level=1)
+            if call == "collect":
+                return pipe.collect(steps=10_000, into=buffer).steps
+            if call == "evaluate":
+                return pipe.evaluate(episodes=2000, into=buffer).steps
+            return len(buffer.add(next(pipe)))
+
+        return rate(advance, seconds, warm_up=0.3)
+
+
+def agents_alone(seconds: float) -> float:
+    """Agent steps per second of one bare loop."""
+    env = agents()
+    env.reset(seed=0)
+
+    def advance() -> int:
+        rewards = env.step(dict.fromkeys(env.agents, 1))[1]
+        if not env.agents:
+            env.reset()
+        return len(rewards)
+
+    return rate(advance, seconds, warm_up=0.3)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="features whose names hold this")
+    parser.add_argument("--seconds", type=float, default=1.2)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    os.environ.setdefault("PIPELINE_KEY", secrets.token_hex(32))
+
+    races = {name: [partial(measure, **side) for side in pair] for name, pair in features().items()}
+    one_worker = partial(measure, env=agents, policy=None, workers=1, envs_per_worker=4)
+    races["PettingZoo (MPE), 1 worker, against a bare loop"] = [one_worker, agents_alone]
+    rows = []
+    for name, pair in races.items():
+        if args.only in name:
+            rounds = [[side(args.seconds) for side in pair] for _ in range(args.rounds)]
+            with_it, without = map(statistics.median, zip(*rounds, strict=True))
+            rows.append([name, with_it, without, with_it / without])
+    show("Steps per second", ["Feature", "With", "Without", "Ratio"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,203 @@
+"""Everything that needs a GPU or many cores, in under eight minutes. It also runs on a CPU.
+
+Runs the CUDA tests, then measures uploads, sampling, a learner's waiting, and scaling with workers.
+"""
+
+import argparse
+import importlib.util
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import torch
+from contestants import CORES
+from timing import microseconds, rate, show
+from torch import nn
+from workloads import Screens, Workload
+
+import pipeline as pl
+
+
+class Frames(gym.ObservationWrapper):
+    def __init__(self) -> None:
+        super().__init__(Screens())
+        self.observation_space = gym.spaces.Box(0, 255, (84, 84), np.uint8)
+
+    def observation(self, obs: np.ndarray) -> np.ndarray:
+        return obs[0]
+
+
+def vectors() -> gym.Env:
+    space = gym.spaces.Box(0, 1, (17,))
+    return gym.wrappers.TransformObservation(Screens(), lambda _: space.high, space)
+
+
+class Bench:
+    def __init__(self, device: str, seconds: float, rows: int) -> None:
+        self.device, self.seconds, self.rows = torch.device(device), seconds, rows
+
+    def sync(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def time(self, calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+        """Microseconds per call, in bursts of ten that end when the device has finished."""
+        bursts = {
+            name: lambda call=call: ([call() for _ in range(10)], self.sync())
+            for name, call in calls.items()
+        }
+        return {name: value / 10 for name, value in microseconds(bursts, self.seconds).items()}
+
+    def upload(self) -> None:
+        with pl.Pipeline(Screens, workers=1, envs_per_worker=16) as pipe:
+            chunk = next(pipe)
+        buffer, size = pl.ReplayBuffer(4096, self.device), chunk.steps * 4 * 84 * 84
+        pinned = torch.ones(size, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+        there = torch.empty_like(pinned, device=self.device)
+        times = self.time(
+            {
+                "add": lambda: buffer.add(chunk),
+                "copy": lambda: there.copy_(pinned, non_blocking=True),
+            }
+        )
+        row = [size / times["add"] / 1e3, size / times["copy"] / 1e3, times["copy"] / times["add"]]
+        show("Upload, GB/s", ["`add`", "A pinned copy", "Ratio (target 0.8)"], [row])
+
+    def sampling(self) -> None:
+        table = []
+        for name, env, stack, priority, rows in [
+            ("Uniform", vectors, None, None, self.rows),
+            ("Prioritized, and update", vectors, None, pl.Prioritized(), self.rows),
+            ("Stacks of 4 frames", Frames, 4, None, self.rows // 32),
+        ]:
+            buffer = pl.ReplayBuffer(rows, self.device, priority=priority)
+            with pl.Pipeline(env, frame_stack=stack, envs_per_worker=32) as pipe:
+                pipe.collect(steps=rows, into=buffer)
+            times = self.time(self.samplers(buffer))
+            ratios = [
+                times[peer] / times["ours"] if peer in times else None
+                for peer in ("indexing", "TorchRL")
+            ]
+            table.append([name, *map(times.get, ("ours", "indexing", "TorchRL")), *ratios])
+        header = [
+            "256 rows",
+            "ours",
+            "Plain indexing",
+            "TorchRL",
+            "Lead on indexing",
+            "On TorchRL (target 2)",
+        ]
+        show("Sampling, microseconds", header, table)
+
+    def samplers(self, buffer: pl.ReplayBuffer) -> dict[str, Callable[[], object]]:
+        columns = {
+            name: column for name, column in buffer.all().items() if name not in ("id", "weight")
+        }
+        size, errors = len(buffer), torch.rand(256, device=self.device)
+
+        def ours() -> None:
+            batch = buffer.sample(256)
+            if buffer.priority:
+                buffer.update_priorities(batch["id"], errors)
+
+        def indexing() -> dict:
+            rows = torch.randint(size, (256,), device=self.device)
+            return {name: column[rows] for name, column in columns.items()}
+
+        calls = {"ours": ours, "indexing": indexing}
+        if not importlib.util.find_spec("torchrl"):
+            return calls
+        from tensordict import TensorDict
+        from torchrl.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
+
+        try:
+            sampler = PrioritizedSampler(size, 0.6, 0.4) if buffer.priority else None
+        except RuntimeError:  # its C++ tree loads only with the torch that it was built for
+            return calls
+        theirs = ReplayBuffer(storage=LazyTensorStorage(size, device=self.device), sampler=sampler)
+        theirs.extend(TensorDict(columns, [size]))
+
+        def torchrl() -> None:
+            _, info = theirs.sample(256, return_info=True)
+            if sampler:
+                theirs.update_priority(info["index"], errors)
+
+        return calls | {"TorchRL": torchrl}
+
+    def waiting(self) -> None:
+        """A CNN trained on frame stacks, 8 rows drawn per row added."""
+        layers = nn.Conv2d(4, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU(), nn.Flatten()
+        network = nn.Sequential(*layers, nn.Linear(5184, 512), nn.ReLU(), nn.Linear(512, 1)).to(
+            self.device
+        )
+        optimizer, inside = torch.optim.Adam(network.parameters(), fused=True), []
+        with pl.Pipeline(Frames, frame_stack=4, workers=max(2, min(8, CORES - 2))) as pipe:
+            batches = pipe.batches(pl.ReplayBuffer(self.rows // 16, self.device), 256, 8)
+
+            def advance() -> int:
+                started = time.perf_counter()
+                batch = next(batches)
+                self.sync()
+                fetched = time.perf_counter()
+                optimizer.zero_grad()
+                (network(batch["obs"] / 255)[:, 0] - batch["reward"]).square().mean().backward()
+                optimizer.step()
+                self.sync()
+                inside.append((fetched - started, time.perf_counter() - started))
+                return 1
+
+            updates = rate(advance, 5 * self.seconds)
+        waited, total = np.sum(inside[len(inside) // 3 :], axis=0)
+        show(
+            "A learner",
+            ["Updates/s", "% waiting for data (target under 5)"],
+            [[updates, 100 * waited / total]],
+        )
+
+    def scaling(self) -> None:
+        work, rates = Workload("CartPole-v1", 32), {}
+        for workers in [n for n in (1, 2, 4, 8, 14) if n <= CORES]:
+            buffer = pl.ReplayBuffer(self.rows, self.device)
+            with pl.Pipeline(
+                work.make_env, work.make_policy(), workers=workers, envs_per_worker=32
+            ) as pipe:
+                rates[workers] = rate(
+                    lambda b=buffer, p=pipe: len(b.add(next(p))), 4 * self.seconds
+                )
+        rows = [[str(n), steps, steps / n / rates[1]] for n, steps in rates.items()]
+        show("Scaling", ["Workers", "Steps/s", "Of linear (target 0.85)"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--seconds", type=float, default=1.0, help="for each figure")
+    parser.add_argument("--rows", type=int, default=2**20)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    failed = 0
+    if args.device != "cpu":
+        tests = ["data", "replay", "launch/test_clean.py", "cli/test_train.py"]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-k",
+            "cuda or synchronize",
+            *(f"tests/{t}" for t in tests),
+        ]
+        failed = subprocess.run(command, cwd=Path(__file__).parents[2]).returncode
+    print(f"{args.device}, {CORES} cores")
+    bench = Bench(args.device, args.seconds, args.rows)
+    for part in (bench.upload, bench.sampling, bench.waiting, bench.scaling):
+        part()
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,187 @@
+"""The parts that must scale: the collector with many workers, large models, and start-up."""
+
+import argparse
+import multiprocessing
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import psutil
+import torch
+import zmq
+from timing import rate, show
+from torch import nn
+
+import pipeline as pl
+from pipeline.wire import codec, sockets
+from pipeline.wire import messages as m
+from pipeline.wire.layout import allocate, pack
+from pipeline.wire.link import Link
+
+
+def synthetic_workers(count: int, endpoint: str, obs_bytes: int) -> None:
+    """One process that holds every worker's socket, and answers at once with the same chunk."""
+    flags = [((name,), "bool", (64, 1)) for name in ("terminated", "truncated", "valid", "cut")]
+    numbers = [((name,), "float32", (64, 1)) for name in ("action", "reward")]
+    obs = [(("obs",), "uint8", (65, 1, obs_bytes)), (("final_obs",), "uint8", (0, obs_bytes))]
+    layout, body = pack(allocate((*obs, *numbers, *flags)))
+    context, poller = zmq.Context(), zmq.Poller()
+    for token in range(count):
+        sock = sockets.open_socket(context, zmq.DEALER, endpoint, insecure=False)
+        sock.connect(endpoint)
+        sockets.send(sock, codec.encode(m.Hello(m.PROTOCOL, "worker", token)))
+        poller.register(sock, zmq.POLLIN)
+    while True:
+        for sock, _ in poller.poll():
+            while sockets.readable(sock):
+                message, _ = codec.decode(sockets.receive(sock))
+                if isinstance(message, m.Ticket):
+                    sockets.send(sock, codec.encode(message.answer(layout=layout), body))
+
+
+def collector_alone(workers: int, obs_bytes: int, seconds: float) -> list[float]:
+    spec, spawn, sizes = (
+        pl.Spec("synthetic", workers=workers),
+        multiprocessing.get_context("spawn"),
+        [],
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        endpoint = f"ipc://{folder}/collector"
+        collector = spawn.Process(target=pl.Collector(spec, endpoint).run, daemon=True)
+        crew = spawn.Process(
+            target=synthetic_workers, args=(workers, endpoint, obs_bytes), daemon=True
+        )
+        collector.start()
+        crew.start()
+        with Link(endpoint, "learner", {}, insecure=False) as link:
+            messages = link.messages()
+
+            def advance() -> int:
+                message, body = next(messages)
+                if isinstance(message, m.Welcome):
+                    link.send(m.Weights(0, 0))
+                    for index in range(2 * workers):
+                        link.send(m.Ticket(0, index % workers, index // workers, 0, 0, 0))
+                elif isinstance(message, m.Answer):
+                    link.send(
+                        m.Ticket(0, message.worker, message.index + 2, message.index + 1, 0, 0)
+                    )
+                    sizes.append(sum(map(len, body)))
+                return isinstance(message, m.Answer)
+
+            while len(sizes) < 4 * workers:
+                advance()
+            before, warm = sum(psutil.Process(collector.pid).cpu_times()[:2]), len(sizes)
+            chunks = rate(advance, seconds, warm_up=0)
+            cpu = sum(psutil.Process(collector.pid).cpu_times()[:2]) - before
+        for process in (crew, collector):
+            process.kill()
+            process.join()
+    return [
+        str(workers),
+        sizes[0],
+        chunks,
+        chunks * sizes[0] / 1e9,
+        1e6 * cpu / (len(sizes) - warm),
+    ]
+
+
+class Heavy(nn.Module):
+    def __init__(self, megabytes: int) -> None:
+        super().__init__()
+        self.ballast, self.loads = nn.Parameter(torch.zeros(megabytes * 250_000)), 0
+
+    def load_state_dict(self, *args, **kwargs):
+        self.loads += 1
+        return super().load_state_dict(*args, **kwargs)
+
+    def forward(self, obs: torch.Tensor) -> tuple:
+        return torch.zeros(len(obs), dtype=torch.int64), {
+            "loads": torch.full((len(obs),), self.loads)
+        }
+
+
+def large_model(megabytes: int, rounds: int) -> None:
+    policy, me, memory, versions = Heavy(megabytes), psutil.Process(), [], set()
+    with pl.Pipeline("CartPole-v1", policy) as pipe:
+        for rollout in pipe.rollouts():
+            versions.add(rollout.policy_version)
+            loads = rollout.tensors()["loads"].max().item()
+            started = time.perf_counter()
+            for _ in range(8):
+                published = pipe.publish(policy)
+            each = (time.perf_counter() - started) / 8
+            memory.append(
+                sum(p.memory_full_info().pss for p in [me, *me.children(recursive=True)]) / 1e6
+            )
+            if len(memory) == rounds:
+                break
+    peaks = max(memory[: rounds // 2]), max(memory[rounds // 2 :])
+    header = [
+        "Published",
+        "Stamped",
+        "Loads per worker",
+        "ms per publish",
+        "Peak MB, first half",
+        "Second half",
+    ]
+    show(
+        f"A {megabytes} MB model",
+        header,
+        [[str(published), str(len(versions)), str(loads), each * 1e3, *peaks]],
+    )
+
+
+FIRST_CHUNK = """
+import time, torch
+started = time.perf_counter()
+import pipeline as pl
+policy = torch.nn.Sequential(torch.nn.Linear(3, 1))
+with pl.Pipeline("Pendulum-v1", policy) as pipe:
+    next(pipe)
+    print(time.perf_counter() - started)
+"""
+
+
+def start_up(repeats: int) -> None:
+    def printed(code: str) -> float:
+        return float(subprocess.check_output([sys.executable, "-c", code]))
+
+    def whole(*args: str) -> float:
+        started = time.perf_counter()
+        subprocess.check_output([sys.executable, *args])
+        return time.perf_counter() - started
+
+    timers = {
+        "`import torch`": lambda: printed(
+            "import time; t = time.time(); import torch; print(time.time() - t)"
+        ),
+        "From `import pipeline` to the first chunk, 2 workers": lambda: printed(FIRST_CHUNK),
+        "`pipeline --help`": lambda: whole("-m", "pipeline", "--help"),
+    }
+    rows = [
+        [name, statistics.median(timer() for _ in range(repeats))] for name, timer in timers.items()
+    ]
+    show("Start-up", ["", "Seconds"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="only checks that it runs")
+    quick = parser.parse_args().quick
+    torch.set_num_threads(1)
+    cases = [(4, 16)] if quick else [(4, 16), (32, 16), (256, 16), (4, 16_000), (256, 16_000)]
+    rows = [collector_alone(*case, seconds=0.2 if quick else 4) for case in cases]
+    show(
+        "The collector alone",
+        ["Workers", "Chunk bytes", "Chunks/s", "GB/s", "Its CPU µs per chunk"],
+        rows,
+    )
+    large_model(*((1, 4) if quick else (100, 40)))
+    start_up(1 if quick else 5)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""Whole training runs, beside Stable-Baselines3 at the same settings.
+
+Both are timed from after their imports to the end of training, so ours includes starting its
+processes. Stable-Baselines3 gets the better of one and two torch threads. Returns are greedy.
+"""
+
+import argparse
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+
+import torch
+from learning import train
+from timing import show
+
+
+class Race(NamedTuple):
+    env: str
+    steps: int
+    flags: str
+    envs: int
+    options: dict
+
+
+RACES = {
+    "ppo-small": Race(
+        "CartPole-v1",
+        100_000,
+        "--envs-per-worker 4 --horizon 32 --batch-size 256 --epochs 20 "
+        "--gamma 0.98 --lam 0.8 --lr 1e-3 --no-normalize",
+        8,
+        {
+            "n_steps": 32,
+            "batch_size": 256,
+            "n_epochs": 20,
+            "gamma": 0.98,
+            "gae_lambda": 0.8,
+            "learning_rate": lambda left: 1e-3 * left,
+        },
+    ),
+    "ppo-wide": Race(
+        "CartPole-v1",
+        1_000_000,
+        "--envs-per-worker 32 --horizon 64 --batch-size 1024 --epochs 4 "
+        "--lr 1e-3 --no-normalize --prefetch 1",
+        64,
+        {
+            "n_steps": 64,
+            "batch_size": 1024,
+            "n_epochs": 4,
+            "learning_rate": lambda left: 1e-3 * left,
+        },
+    ),
+    # Its tuned CartPole settings: 128 gradient steps of 64 rows for every 256 steps.
+    "dqn": Race(
+        "CartPole-v1",
+        50_000,
+        "--algo dqn --hidden 256 --batch-size 64 --samples-per-insert 32",
+        1,
+        {
+            "batch_size": 64,
+            "train_freq": 256,
+            "gradient_steps": 128,
+            "learning_starts": 1000,
+            "learning_rate": 2.3e-3,
+        }
+        | {
+            "target_update_interval": 10,
+            "exploration_fraction": 0.16,
+            "exploration_final_eps": 0.04,
+        }
+        | {"policy_kwargs": {"net_arch": [256, 256]}},
+    ),
+    "sac": Race(
+        "Pendulum-v1", 8_000, "--algo sac", 1, {"learning_starts": 1000, "learning_rate": 1e-3}
+    ),
+}
+
+
+def peer(name: str, threads: int) -> tuple[float, float]:
+    import stable_baselines3 as sb3
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+
+    torch.set_num_threads(threads)
+    race, started = RACES[name], time.perf_counter()
+    envs = make_vec_env(race.env, race.envs, seed=0)
+    model = getattr(sb3, name[:3].upper())("MlpPolicy", envs, seed=0, device="cpu", **race.options)
+    model.learn(race.steps)
+    return time.perf_counter() - started, evaluate_policy(model, make_vec_env(race.env), 20)[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("races", nargs="*", default=list(RACES), help=" ".join(RACES))
+    rows = []
+    for name in parser.parse_args().races:
+        race = RACES[name]
+        ours = train([race.env, "--steps", str(race.steps), *race.flags.split()])
+        with ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+        ) as pool:
+            seconds, score = min(pool.map(peer, [name] * 2, [1, 2]))
+        rows.append(
+            [
+                name,
+                race.steps,
+                ours["seconds"],
+                ours["greedy"],
+                seconds,
+                score,
+                seconds / ours["seconds"],
+            ]
+        )
+    show(
+        "Training",
+        ["Race", "Steps", "Our seconds", "Return", "Its seconds", "Return", "Lead"],
+        rows,
+    )
+
+
+if __name__ == "__main__":
+    main()

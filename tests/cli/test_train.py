@@ -1,0 +1,126 @@
+import csv
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import pipeline as pl
+from pipeline.cli.main import main
+from tests.helpers import assert_same, eventually
+
+FIXTURE = Path(__file__).with_name("run-version-1")
+
+
+def invoke(*args, status=0):
+    result = CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False)
+    torch.set_num_threads(1)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def result_of(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def steps_of(folder):
+    return [
+        int(row["steps"])
+        for row in csv.DictReader((folder / "metrics.csv").read_text().splitlines())
+    ]
+
+
+def test_ppo_learns_cartpole_and_leaves_a_whole_record(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    output, folder = invoke("train", "CartPole-v1"), tmp_path / "runs" / "CartPole-v1-ppo-1"
+    result = result_of(folder)
+    assert (
+        result["eval_return"] >= 475
+        and 100_000 <= result["steps"] < 103_000
+        and result["seconds"] > 0
+    )
+    assert "steps/s" in output and "\x1b" not in output
+    assert (folder / "curve.png").read_bytes().startswith(b"\x89PNG")
+    events = EventAccumulator(str(folder)).Reload().Scalars("mean_return")
+    assert [event.step for event in events] == steps_of(folder)
+    assert "mean return 500.0" in invoke("play", folder, "--episodes", 2)
+    assert "already holds run.json" in invoke("train", "CartPole-v1", "--out", folder, status=1)
+    assert "Raise --steps" in invoke("train", "--resume", "--out", folder, status=1)
+    assert result_of(folder) == result
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["Pendulum-v1", "--prefetch", 1, "--steps", 5000],
+        ["Blackjack-v1", "--algo", "dqn", "--steps", 1600],
+        ["Pendulum-v1", "--algo", "sac", "--hidden", 32, "--steps", 1100],
+    ],
+    ids=["ppo", "dqn", "sac"],
+)
+def test_the_same_seed_gives_the_same_weights(flags, tmp_path, device):
+    for name in "ab":
+        invoke("train", *flags, "--device", device, "--out", tmp_path / name)
+    assert_same(*(dict(torch.load(tmp_path / name / "policy.pt")) for name in "ab"))
+
+
+def test_ctrl_c_saves_a_checkpoint_that_resumes(tmp_path, python):
+    folder, flags = tmp_path / "run", ["CartPole-v1", "--algo", "dqn", "--steps", 10**7]
+    trainer = python("-m", "pipeline", "train", *flags, "--out", folder)
+    eventually(lambda: (folder / "metrics.csv").exists(), 90)
+    assert "Another run is writing" in invoke("train", "--resume", "--out", folder, status=1)
+    trainer.send_signal(signal.SIGINT)
+    output, errors = trainer.communicate(timeout=30)
+    assert trainer.returncode == 130 and "--resume" in output and "Traceback" not in errors
+    before = torch.load(folder / "checkpoint.pt")
+    done = before["progress"]["steps"]
+
+    assert "has algo dqn, not ppo" in invoke(
+        "train", "--resume", "--out", folder, "--algo", "ppo", status=2
+    )
+    invoke("train", "--resume", "--out", folder, "--steps", done + 512)
+    after = torch.load(folder / "checkpoint.pt")
+    assert result_of(folder)["steps"] == steps_of(folder)[-1] == done + 512
+    assert steps_of(folder) == sorted(set(steps_of(folder)))
+    updates = [
+        checkpoint["states"]["optimizer"]["state"][0]["step"] for checkpoint in (before, after)
+    ]
+    assert updates[1] - updates[0] == 512 * 32 / 128
+    (replay,) = folder.glob("replay-*")
+    obs = pl.ReplayBuffer.load(replay).all()["obs"]
+    assert len(obs) == done + 512 and not torch.equal(obs[0], obs[done])
+
+
+def test_a_stored_run_plays_and_resumes(tmp_path):
+    folder = shutil.copytree(FIXTURE, tmp_path / "run")
+    assert "over 1 episodes" in invoke(
+        "play", folder, "--episodes", 1, "--video", tmp_path / "a.mp4"
+    )
+    assert (tmp_path / "a.mp4").stat().st_size > 1000
+    invoke("train", "--resume", "--out", folder, "--steps", 4096)
+    assert torch.load(folder / "policy.pt")["encoder.normalizer.count"] == 4096
+    (folder / "policy.pt").write_bytes(b"junk")
+    assert "policy.pt is damaged" in invoke("play", folder, status=1)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["cartpole-v1"], "Did you mean CartPole-v1?"),
+        (["LunarLander-v3"], 'pip install ".[box2d]"'),
+        (["Pendulum-v1", "--algo", "dqn"], "DQN needs Discrete actions"),
+        (["CartPole-v1", "--tau", 0.1], "--tau is not a setting of ppo"),
+        (["CartPole-v1", "--gamma", 2], "gamma must be between 0 and 1"),
+        (["CartPole-v1", "--device", "abacus"], "torch cannot use 'abacus'"),
+        (["CartPole-v1", "--algo", "dqn", "--capacity", 10], "min_size is 1000"),
+        (["--resume"], "holds no run"),
+    ],
+)
+def test_mistakes_are_explained_and_leave_no_run(args, message, tmp_path):
+    result = CliRunner().invoke(main, ["train", *map(str, args), "--out", tmp_path / "run"])
+    assert message in result.output and result.exit_code
+    assert not (tmp_path / "run" / "run.json").exists()

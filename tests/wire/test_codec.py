@@ -1,0 +1,60 @@
+import msgpack
+import numpy as np
+import pytest
+
+from pipeline.data.errors import BadMessage
+from pipeline.wire import codec, layout
+from pipeline.wire import messages as m
+from tests.helpers import PROGRAMS, assert_same, run_python
+
+
+def test_columns_survive_being_cut_into_frames():
+    columns = {
+        ("obs", "a", 0): np.arange(3_000_001, dtype=np.float64),
+        ("flag",): np.array([[True, False, True]]).T,
+        ("none",): np.zeros((0, 4), np.float16),
+        ("strided",): np.arange(12, dtype=np.uint16).reshape(3, 4).T,
+    }
+    described, body = layout.pack(columns)
+    frames = codec.encode(m.Answer(1, 2, 3, layout=described), body)
+    answer, body = codec.decode(frames)
+    assert len(body) == 2
+    assert_same(tuple(layout.unpack(answer.layout, body).values()), tuple(columns.values()))
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else 0
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (
+            lambda: codec.encode(m.Weights(1, 1, {"text": "x" * 2**20})),
+            "header would take .* limit is 1,048,576",
+        ),
+        (lambda: codec.decode([bytes(2**20 + 1)]), "header would take"),
+        (lambda: codec.decode([b"\xdd\xff\xff\xff\xff"]), "malformed"),
+        (lambda: codec.decode([b"\x91" * 100_000]), "malformed"),
+        (lambda: codec.decode([*codec.encode(m.Ping()), *[b""] * 5000]), "5000 frames"),
+        (
+            lambda: codec.decode([msgpack.packb({"kind": "report", "figures": {"a": nested(40)}})]),
+            "nested",
+        ),
+        (lambda: codec.encode(m.Answer(1, 1, 1), [bytes(2**24)] * 257), "chunk would take"),
+        (lambda: codec.encode(m.Weights(1, 1), [bytes(2**24)] * 1025), "weights would take"),
+        (lambda: layout.allocate(((("obs",), "float64", (2**15, 2**15)),)), "chunk would take"),
+        (lambda: layout.offsets(((("obs",), "object", (1,)),)), "impossible"),
+    ],
+)
+def test_limits(attempt, message):
+    with pytest.raises(BadMessage, match=message):
+        attempt()
+
+
+def test_fuzzed_messages_raise_only_our_own_errors(tmp_path):
+    assert run_python(PROGRAMS / "fuzz_messages.py", cwd=tmp_path).split() == [
+        "malformed",
+        "Refusal",
+        "Answer",
+    ]
