@@ -20,15 +20,15 @@ import numpy as np
 import pipeline as pl
 
 SUITES = ("classic_control", "toy_text", "mujoco")
-OTHERS = ["ALE/Breakout-v5", "MiniGrid-DoorKey-5x5-v0", "simple_spread_v3"]
+OTHERS = ["ALE/Breakout-v5", "MiniGrid-DoorKey-5x5-v0", "simple_spread_v4"]
 
 
 def make(name: str, note_seed: Path | None = None):
     warnings.simplefilter("ignore")
-    if name == "simple_spread_v3":
-        from mpe2 import simple_spread_v3
+    if name == "simple_spread_v4":
+        from mpe2 import simple_spread_v4
 
-        env = simple_spread_v3.parallel_env()
+        env = simple_spread_v4.parallel_env()
     elif name.startswith("MiniGrid"):  # its mission is text, which has no fixed size
         env = gym.wrappers.FilterObservation(gym.make(f"minigrid:{name}"), ["image", "direction"])
     else:

@@ -23,7 +23,9 @@ class DQNSettings(OffPolicySettings):
     batch_size: int = changed("batch_size", 128)
     hidden: int = changed("hidden", 128)
     samples_per_insert: float = changed("samples_per_insert", 32.0)
-    n_step: int = changed("n_step", 5)
+    n_step: int = changed("n_step", 8)
+    gamma: float = changed("gamma", 0.995)
+    lr: float = changed("lr", 5e-4)
     target_every: int = setting(128, "Gradient steps between copies to the target network.", 1)
     epsilon: float = setting(0.05, "The chance of a random action, once exploration is over.", 0, 1)
     exploration: float = setting(

@@ -85,7 +85,7 @@ def configure(method: Callable[..., Any] | None, settings: Settings) -> None:
 
 
 def check_publishable(policy: Any) -> None:
-    """A function around a network has no `state_dict`, so its training would never reach workers."""
+    """A function around a network has no `state_dict`, so workers would never see it learn."""
     if hasattr(policy, "state_dict"):
         return
     inside = [getattr(policy, "__self__", None), *getattr(policy, "__dict__", {}).values()]

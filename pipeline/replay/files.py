@@ -158,8 +158,8 @@ def opened(path: str | os.PathLike[str], kind: str) -> Iterator[Saved]:
 
 
 def _check_members(members: list[zipfile.ZipInfo], length: int) -> None:
-    if any(m.compress_type != zipfile.ZIP_STORED or m.flag_bits & 1 for m in members):
-        raise ValueError("it is compressed or encrypted")
+    if any(m.compress_type or m.compress_size != m.file_size or m.flag_bits & 1 for m in members):
+        raise ValueError("it is compressed, encrypted or damaged")
     if (
         any(not 0 <= m.header_offset < length for m in members)
         or sum(m.file_size for m in members) > length

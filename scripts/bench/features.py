@@ -36,9 +36,9 @@ def vector(mode: str) -> gym.vector.VectorEnv:
 
 
 def agents():
-    from mpe2 import simple_spread_v3
+    from mpe2 import simple_spread_v4
 
-    return simple_spread_v3.parallel_env()
+    return simple_spread_v4.parallel_env()
 
 
 def tcp(**options: object) -> dict:

@@ -17,7 +17,7 @@ from tests.helpers import ROOT, run_python
         ("chaos.py --seconds 10 --interval 0.25", r"rows checked under \d\d+ signals"),
         (
             "check_environments.py --steps 120 Taxi-v4 Hopper-v5 ALE/Breakout-v5 "
-            "MiniGrid-DoorKey-5x5-v0 simple_spread_v3",
+            "MiniGrid-DoorKey-5x5-v0 simple_spread_v4",
             r"(?s)(rows equal.*){5}",
         ),
         ("recipes/ape_x.py --steps 2000", r"greedy return \d"),

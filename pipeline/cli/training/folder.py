@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import pickle
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -109,9 +108,8 @@ class Folder:
         return Progress(**checkpoint["progress"])
 
     def load(self, name: str) -> Any:
-        try:
-            return torch.load(self.path / name, map_location="cpu", weights_only=True)
-        except (RuntimeError, EOFError, pickle.UnpicklingError):
-            raise ValueError(
-                f"{self.path / name} is damaged, or was not written by this program."
-            ) from None
+        with open(self.path / name, "rb") as file:
+            try:
+                return torch.load(file, map_location="cpu", weights_only=True)
+            except Exception as error:  # torch raises a different kind for each kind of damage
+                raise ValueError(f"{file.name} is damaged, or is not ours.") from error
