@@ -98,7 +98,6 @@ class Learner(ABC):
         `steps()` counts environment steps, including those from before a resume.
         """
 
-    def stateful(self) -> dict[str, Any]:
-        """Everything to checkpoint beside the buffer: the modules and the optimizers."""
-        kinds = (nn.Module, torch.optim.Optimizer)
-        return {name: value for name, value in vars(self).items() if isinstance(value, kinds)}
+    def stateful(self) -> dict[str, nn.Module]:
+        """Everything to checkpoint beside the buffer: the networks and their optimizers."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, nn.Module)}

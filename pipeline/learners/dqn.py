@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import pipeline as pl
 from pipeline.learners.common import Learner, Metrics, OffPolicySettings, Task, changed, setting
+from pipeline.learners.descent import Descent
 from pipeline.learners.networks import encoder, mlp
 
 _PUBLISH_EVERY = 16  # gradient steps
@@ -65,7 +66,7 @@ class DQN(Learner):
         self.settings = settings
         self.policy = QNetwork(task, settings.hidden).to(device)
         self.target = copy.deepcopy(self.policy).requires_grad_(False)
-        self.optimizer = torch.optim.Adam(self.policy.parameters(), settings.lr, fused=True)
+        self.optimizer = Descent(self.policy.parameters(), settings.lr)
         self.buffer = settings.buffer(device, pl.Prioritized(settings.alpha, settings.beta))
 
     def train(self, pipe: pl.Stream, steps: Callable[[], int]) -> Iterator[Metrics]:
@@ -80,7 +81,7 @@ class DQN(Learner):
 
     def schedule(self, pipe: pl.Stream, steps: int) -> None:
         settings, done = self.settings, min(1.0, steps / self.settings.steps)
-        self.optimizer.param_groups[0]["lr"] = settings.lr * (1 - done)
+        self.optimizer.lr = settings.lr * (1 - done)
         self.buffer.beta = settings.beta + (1 - settings.beta) * done
         pipe.publish(self.policy, epsilon=max(settings.epsilon, 1 - done / settings.exploration))
 
@@ -92,9 +93,6 @@ class DQN(Learner):
         taken = (batch["action"].long() - self.policy.first)[:, None]
         q = self.policy.q_values(batch["obs"]).gather(1, taken).squeeze(1)
         loss = nn.functional.huber_loss(q, target, reduction="none") @ batch["weight"] / len(q)
-
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
+        self.optimizer.step(loss)
         self.buffer.update_priorities(batch["id"], (q.detach() - target).abs())
         return {"loss": loss}

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import pipeline as pl
 from pipeline.learners.common import Learner, Metrics, Settings, Task, changed, setting
+from pipeline.learners.descent import Descent
 from pipeline.learners.networks import encoder, mlp
 
 
@@ -25,7 +26,7 @@ class PPOSettings(Settings):
     clip: float = setting(0.2, "How far the probability ratio may move from 1.")
     value_weight: float = setting(0.5, "The weight of the critic's loss.")
     entropy_weight: float = setting(0.0, "The weight of the entropy bonus.")
-    max_grad_norm: float = setting(0.5, "Gradients are scaled down to this norm.")
+    max_grad_norm: float = setting(0.5, "Gradients are scaled down to this norm.", 1e-9)
     normalize: bool = setting(True, "Keep running statistics of observations and rewards.")
 
 
@@ -95,15 +96,16 @@ class PPO(Learner):
         self.settings, self.device = settings, device
         self.policy = ActorCritic(task, settings).to(device)
         self.enrich = [pl.GAE(settings.gamma, settings.lam), log_probabilities]
-        self.parameters = list(self.policy.parameters())
-        self.optimizer = torch.optim.Adam(self.parameters, settings.lr, eps=1e-5, fused=True)
+        self.optimizer = Descent(
+            self.policy.parameters(), settings.lr, settings.max_grad_norm, 1e-5
+        )
 
     def train(self, pipe: pl.Stream, steps: Callable[[], int]) -> Iterator[Metrics]:
         settings, policy = self.settings, self.policy
         columns = ["obs", "action", "log_prob", "advantage", "value_target"]
         for rollout in pipe.rollouts():
             remaining = 1 - (steps() - rollout.steps) / settings.steps
-            self.optimizer.param_groups[0]["lr"] = settings.lr * remaining
+            self.optimizer.lr = settings.lr * remaining
             for _ in range(settings.epochs):
                 for batch in rollout.minibatches(settings.batch_size, self.device, columns):
                     metrics = self.update(batch)
@@ -127,9 +129,5 @@ class PPO(Learner):
         loss = settings.value_weight * value_loss - gain
         if settings.entropy_weight:
             loss = loss - settings.entropy_weight * entropy()
-
-        self.optimizer.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(self.parameters, settings.max_grad_norm, foreach=True)
-        self.optimizer.step()
+        self.optimizer.step(loss)
         return {"policy_gain": gain, "value_loss": value_loss}

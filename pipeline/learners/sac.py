@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 import pipeline as pl
 from pipeline.learners.common import Learner, Metrics, OffPolicySettings, Task, changed, setting
+from pipeline.learners.descent import Descent, flatten
 from pipeline.learners.networks import encoder, mlp
 
 _PUBLISH_EVERY = 16  # gradient steps
@@ -96,12 +97,11 @@ class SAC(Learner):
         self.critics = Critics(task, settings.hidden).to(device)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
         self.temperature = nn.ParameterDict({"log": torch.zeros(())}).to(device)
-        self.critic_weights, self.target_weights = (
-            list(m.parameters()) for m in (self.critics, self.targets)
+        self.target_weights = flatten(self.targets.parameters())
+        self.critic_optimizer = Descent(self.critics.parameters(), settings.lr)
+        self.actor_optimizer = Descent(
+            [*self.policy.parameters(), self.temperature["log"]], settings.lr
         )
-        self.actor_weights = [*self.policy.parameters(), *self.temperature.parameters()]
-        self.critic_optimizer = torch.optim.Adam(self.critic_weights, settings.lr, fused=True)
-        self.actor_optimizer = torch.optim.Adam(self.actor_weights, settings.lr, fused=True)
         self.buffer = settings.buffer(device)
 
     def train(self, pipe: pl.Stream, steps: Callable[[], int]) -> Iterator[Metrics]:
@@ -121,19 +121,12 @@ class SAC(Learner):
             target = torch.addcmul(batch["reward"], batch["discount"], future)
             taken = ((batch["action"].float() - policy.centre) / policy.reach).reshape(action.shape)
         critic_loss = (self.critics(batch["obs"], taken) - target[:, None]).square().mean()
-        self.critic_optimizer.zero_grad()
-        critic_loss.backward()
-        self.critic_optimizer.step()
+        self.critic_optimizer.step(critic_loss)
+        self.target_weights.lerp_(self.critic_optimizer.weights, self.settings.tau)
 
         action, log_prob = policy.sample(batch["obs"])
         entropy = -log_prob.mean()
         actor_loss = -self.critics(batch["obs"], action).amin(1).mean() - alpha * entropy
         temperature_loss = log_alpha * (entropy.detach() - self.target_entropy)
-        self.actor_optimizer.zero_grad()
-        (actor_loss + temperature_loss).backward(inputs=self.actor_weights)
-        self.actor_optimizer.step()
-
-        with torch.no_grad():
-            for slow, fast in zip(self.target_weights, self.critic_weights, strict=True):
-                slow.lerp_(fast, self.settings.tau)
+        self.actor_optimizer.step(actor_loss + temperature_loss)
         return {"critic_loss": critic_loss, "actor_loss": actor_loss, "temperature": alpha}

@@ -86,9 +86,7 @@ def test_ctrl_c_saves_a_checkpoint_that_resumes(tmp_path, python):
     after = torch.load(folder / "checkpoint.pt")
     assert result_of(folder)["steps"] == steps_of(folder)[-1] == done + 512
     assert steps_of(folder) == sorted(set(steps_of(folder)))
-    updates = [
-        checkpoint["states"]["optimizer"]["state"][0]["step"] for checkpoint in (before, after)
-    ]
+    updates = [checkpoint["states"]["optimizer"]["steps"] for checkpoint in (before, after)]
     assert updates[1] - updates[0] == 512 * 32 / 128
     (replay,) = folder.glob("replay-*")
     obs = pl.ReplayBuffer.load(replay).all()["obs"]
