@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import click
-import torch
 
 from pipeline.cli.training import loop
 from pipeline.cli.training.folder import Folder
 from pipeline.cli.training.loop import LEARNERS, Training
+from pipeline.data.tensors import usable_device
 
 
 def _flag(name: str) -> str:
@@ -39,15 +39,6 @@ def _settings_as_flags(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _device(_: click.Context, __: click.Parameter, name: str) -> torch.device:
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise click.BadParameter(
-            f"torch cannot use {name!r}: {str(error).splitlines()[0]}"
-        ) from None
-
-
 @click.command()
 @click.argument("env_id", required=False)
 @click.option("--algo", type=click.Choice(list(LEARNERS)), help="The learner.  [default: ppo]")
@@ -57,9 +48,7 @@ def _device(_: click.Context, __: click.Parameter, name: str) -> torch.device:
     help="[default: a new folder in runs/]",
 )
 @click.option("--resume", is_flag=True, help="Continue the run in --out. Only --steps may change.")
-@click.option(
-    "--device", default="cpu", callback=_device, show_default=True, help="Where to train."
-)
+@click.option("--device", default="cpu", show_default=True, help="Where to train.")
 @click.option(
     "--checkpoint-every",
     default=300.0,
@@ -73,7 +62,7 @@ def train(
     algo: str | None,
     out: Path | None,
     resume: bool,
-    device: torch.device,
+    device: str,
     checkpoint_every: float,
     **flags: Any,
 ) -> None:
@@ -101,7 +90,8 @@ def train(
     settings_type = LEARNERS[algo].settings_type
     if foreign := given.keys() - {field.name for field in fields(settings_type)}:
         raise click.UsageError(f"{_flag(min(foreign))} is not a setting of {algo}.")
-    result = Training(env_id, algo, settings_type(**given), device, folder).run(checkpoint_every)
+    training = Training(env_id, algo, settings_type(**given), usable_device(device), folder)
+    result = training.run(checkpoint_every)
     if result is None:
         click.echo(
             f"Saved. To go on: pipeline train --resume --out {shlex.quote(str(folder.path))}"

@@ -121,7 +121,7 @@ def _step_back(
         if ratio is None:
             excess = gain = delta + lam * carried
         else:
-            rho = min(rho_max, ratio[i])
-            excess = rho * delta + lam * min(c_max, ratio[i]) * carried
+            rho = np.minimum(rho_max, ratio[i])
+            excess = rho * delta + lam * np.minimum(c_max, ratio[i]) * carried
             gain = rho * (delta + carried)
         ahead[e], advantage[i], target[i] = excess, gain, now + excess

@@ -1,5 +1,6 @@
 """The frozen description of a run."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -115,8 +116,13 @@ class Spec:
         terms["enrich"] = [_name(enrich) for enrich in self.enrichments]
         terms["enrichers"] = self.enrichers if self.enrichments else 0
         terms["info"] = sorted(self.info or ())
-        weights = describe_weights(self.policy)
+        weights = describe_weights(owner(self.policy))
         return terms | weights | {"tensors in the policy": len(weights)}
+
+
+def owner(policy: Any) -> Any:
+    """For a method such as `agent.act`, the object with the weights, `value` and the rest."""
+    return policy.__self__ if inspect.ismethod(policy) else policy
 
 
 def describe_weights(policy: Any) -> dict[str, str]:

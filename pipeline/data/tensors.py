@@ -40,3 +40,11 @@ def aligned_supply(shape: tuple[int, ...], dtype: np.dtype) -> Iterator[np.ndarr
         yield from np.ndarray(
             (count, *shape), dtype, aligned((count * stride,), _BYTE), 0, (stride, *strides)
         )
+
+
+def usable_device(device: str | torch.device) -> torch.device:
+    """The device with its index, if this machine has it."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"torch cannot use {device!r}: {str(error).splitlines()[0]}") from None

@@ -64,5 +64,5 @@ class _Run:
             return ticket.answer(void=True), ()
         loaded = code.policy()
         with code.pulse:
-            layout, added = pack(enrich(code.spec, loaded, part, ticket.seed, ticket.age))
+            layout, added = pack(enrich(loaded, part, ticket.seed, ticket.age))
         return ticket.answer(layout=layout, seconds={"enricher": perf_counter() - started}), added

@@ -23,7 +23,8 @@ class Actor:
     def __init__(
         self, loaded: LoadedPolicy, action_space: Space[Any], width: int, seed: int
     ) -> None:
-        self._policy, self._device, self._width = loaded.policy, loaded.device, width
+        self._call, self._policy = loaded.call, loaded.policy
+        self._device, self._width = loaded.device, width
         if self._policy is None:
             self._sampled = batch_space(action_space, width)
             self._sampled.seed(seed)
@@ -35,6 +36,9 @@ class Actor:
         self._no_gradients = torch.inference_mode()
         self._extras: Schema | None = None
         self.recurrent = hasattr(self._policy, "initial_state")
+        stored, info = _STATE if self.recurrent else (), loaded.spec.info or ()
+        check_names(info, "info", stored)
+        self._taken = (*stored, *info)
         self._state = self._initial_state() if self.recurrent else {}
         self._states = {path: Leaf(x.dtype, x.shape) for path, x in self._state.items()}
         self._supplies = {path: aligned_supply(x.shape, x.dtype) for path, x in self._state.items()}
@@ -47,7 +51,7 @@ class Actor:
         if self.recurrent:
             inputs.append(to_tensors(self._copy_of_state(), self._device))
         with self._no_gradients:
-            output = self._policy(*inputs)
+            output = self._call(*inputs)
         if type(output) is torch.Tensor and self._extras == {} and not self.recurrent:
             action = output.numpy(force=True)  # the usual case needs no more than a glance
             if (action.dtype, action.shape) == self._actions.get(ACTION):
@@ -56,7 +60,7 @@ class Actor:
 
         columns = flatten(extras) if extras else {}
         if self._extras is None:
-            check_names(extras, "The policy", _STATE if self.recurrent else ())
+            check_names(extras, "The policy", self._taken)
             self._extras = {path: self._leaf(value, path) for path, value in columns.items()}
         if columns or self._extras:
             columns = self._conform(columns, self._extras, "its first call")

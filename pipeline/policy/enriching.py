@@ -8,21 +8,20 @@ import torch
 from pipeline.data.chunk import Chunk
 from pipeline.data.part import Part
 from pipeline.data.schema import Columns, as_array, check_names
-from pipeline.data.spec import Spec
 from pipeline.data.tree import flatten, show
 from pipeline.policy.randomness import Use, own_random_state, seeds
 from pipeline.policy.versions import LoadedPolicy
 
 
-def enrich(spec: Spec, loaded: LoadedPolicy, part: Part, seed: int, age: int) -> Columns:
+def enrich(loaded: LoadedPolicy, part: Part, seed: int, age: int) -> Columns:
     """The columns that the spec's enrichments add. Each sees, and may replace, the earlier ones."""
     added: Columns = {}
     (own_seed,) = seeds(seed, Use.ENRICHING, part.worker, age)
     with own_random_state(own_seed, loaded.device), torch.no_grad():
-        for function in spec.enrichments:
+        for function in loaded.enrichments:
             seen = replace(part, columns=part.columns | added) if added else part
             chunk = Chunk(
-                [seen], age * spec.workers + part.worker, part.worker, loaded.version, seed
+                [seen], age * loaded.spec.workers + part.worker, part.worker, loaded.version, seed
             )
             name = f"The enricher {getattr(function, '__name__', type(function).__name__)}"
             result = function(chunk, loaded.policy)

@@ -10,18 +10,20 @@ from contextlib import contextmanager
 
 log = logging.getLogger("pipeline")
 
-#: Odd inside a timed call, and different for each; the environment in use; restarts so far.
-CALLS, ENV, RESTARTS = range(3)
+#: Odd inside a timed call, and different for each; the environment in use; restarts so far;
+#: and whether the call builds an environment, which may take this long whatever the timeout.
+CALLS, ENV, RESTARTS, BUILDING = range(4)
+_BUILDING_SECONDS = 300.0
 
 
 class Pulse:
-    """Three counters in memory that a forked child shares with its parent.
+    """Counters in memory that a forked child shares with its parent.
 
     `with pulse:` marks timed calls. They cost the hot loop one store per environment.
     """
 
     def __init__(self) -> None:
-        self.cells = memoryview(mmap.mmap(-1, 24)).cast("q")
+        self.cells = memoryview(mmap.mmap(-1, 32)).cast("q")
         #: The environment that was in use when an exception left a timed call.
         self.failed_env: int | None = None
         self._seen, self._since = (0, 0), 0.0
@@ -35,11 +37,22 @@ class Pulse:
             self.failed_env = self.cells[ENV]
         self.cells[ENV] = 0
 
+    @contextmanager
+    def building(self, env: int) -> Iterator[None]:
+        self.cells[BUILDING], self.cells[ENV] = 1, env
+        try:
+            with self:
+                yield
+        finally:
+            self.cells[BUILDING] = 0
+
     def overdue(self, timeout: float | None, role: str) -> str | None:
         """What has been going on for over `timeout` seconds, if anything. Call it regularly."""
         calls, env = now = self.cells[CALLS], self.cells[ENV]
         if now != self._seen:
             self._seen, self._since = now, time.monotonic()
+        if timeout is not None and self.cells[BUILDING]:
+            timeout = max(timeout, _BUILDING_SECONDS)
         if timeout is None or not calls % 2 or time.monotonic() - self._since <= timeout:
             return None
         where = f"env {env}" if role == "worker" else "enrich"

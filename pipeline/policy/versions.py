@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pipeline.data.schema import differences
-from pipeline.data.spec import Spec, describe_weights
+from pipeline.data.spec import Spec, describe_weights, owner
 
 Settings = dict[str, Any]
 
@@ -27,37 +27,45 @@ class Snapshotter:
     """Copies the weights of policies that are built like the spec's."""
 
     def __init__(self, spec: Spec) -> None:
-        self._policy = spec.policy
-        self._described = describe_weights(spec.policy)
-        self._kinds = {name: (x.dtype, x.shape) for name, x in _state(spec.policy).items()}
+        self._policy = owner(spec.policy)
+        self._described = describe_weights(self._policy)
+        self._kinds = {name: (x.dtype, x.shape) for name, x in _state(self._policy).items()}
 
-    def copy(self, policy: Any) -> torch.Tensor:
+    def first(self) -> Snapshot:
+        return Snapshot(0, _flatten(_state(self._policy)), {})
+
+    def copy(self, policy: Any, same_code: bool = False) -> torch.Tensor:
         """The copy stays on the policy's device, so a version that is never sent costs no sync."""
-        if policy is not self._policy and not hasattr(policy, "state_dict"):
+        policy, expected = owner(policy), type(self._policy).__name__
+        stateless = not hasattr(policy, "state_dict")
+        if (stateless and policy is not self._policy) or (
+            same_code and type(policy).__name__ != expected
+        ):
             raise TypeError(
-                f"{policy!r:.80} has no state_dict. Only weights and settings are sent to "
-                "workers, never code: pass a module built like the one that the run started with."
+                f"Only weights and settings are sent to workers, never code, so this "
+                f"{type(policy).__name__} cannot stand in for the run's own {expected}."
+            )
+        if stateless and _networks(policy):
+            raise TypeError(
+                "The policy uses a network but has no state_dict, so its weights cannot be sent. "
+                "Make the policy itself an nn.Module."
             )
         state = _state(policy)
         if {name: (x.dtype, x.shape) for name, x in state.items()} != self._kinds:
             different = differences(describe_weights(policy), self._described, "the run's policy")
             raise ValueError(f"These weights do not fit: {different}.")
-        pieces = [state[name].contiguous().view(-1).view(torch.uint8) for name in sorted(state)]
-        if not pieces:
-            return torch.empty(0, dtype=torch.uint8, device="cpu")
-        return torch.cat([piece.to(pieces[0].device) for piece in pieces])
+        return _flatten(state)
 
 
 class LoadedPolicy:
-    """A private copy of the spec's policy, in eval mode, at one version."""
+    """A private copy of the spec's policy and enrichments, in eval mode, at one version."""
 
     def __init__(self, spec: Spec) -> None:
-        self.device = torch.device(spec.policy_device)
-        has_state = hasattr(spec.policy, "state_dict") or hasattr(spec.policy, "configure")
-        self.policy = copy.deepcopy(spec.policy) if has_state else spec.policy
-        if isinstance(self.policy, torch.nn.Module):
-            self.policy.to(self.device).eval()
-        self.version = 0
+        self.spec, self.device, self.version = spec, torch.device(spec.policy_device), 0
+        self.call, self.enrichments = _private(spec.policy), _private(spec.enrichments)
+        self.policy = owner(self.call)
+        for network in _networks(self.policy):
+            network.to(self.device).eval()
 
     @torch.inference_mode()  # the policy may have replaced its buffers while acting
     def load(self, version: int, tensors: torch.Tensor, settings: Settings) -> None:
@@ -74,32 +82,46 @@ class LoadedPolicy:
 
 
 def configure(method: Callable[..., Any] | None, settings: Settings) -> None:
-    """Calls a `configure` method with the settings that it takes, if there are any."""
-    if method is None or not settings:
-        return
+    if method and (taken := taken_by(method, settings)):
+        method(**copy.deepcopy(taken))
+
+
+def taken_by(method: Callable[..., Any], settings: Settings) -> Settings:
+    """The settings that a `configure` method has parameters for."""
     parameters = inspect.signature(method).parameters
-    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        settings = {name: value for name, value in settings.items() if name in parameters}
-    if settings:
-        method(**copy.deepcopy(settings))
-
-
-def check_publishable(policy: Any) -> None:
-    """A function around a network has no `state_dict`, so workers would never see it learn."""
-    if hasattr(policy, "state_dict"):
-        return
-    inside = [getattr(policy, "__self__", None), *getattr(policy, "__dict__", {}).values()]
-    if isinstance(policy, functools.partial):
-        inside += [policy.func, *policy.args, *policy.keywords.values()]
-    elif inspect.isfunction(policy):
-        names = inspect.getclosurevars(policy)
-        inside += [*names.nonlocals.values(), *names.globals.values()]
-    if any(isinstance(value, torch.nn.Module) for value in inside):
-        raise TypeError(
-            "The policy uses a network but has no state_dict, so its weights cannot be sent. "
-            "Make the policy itself an nn.Module."
-        )
+    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return settings
+    return {name: value for name, value in settings.items() if name in parameters}
 
 
 def _state(policy: Any) -> dict[str, torch.Tensor]:
     return policy.state_dict() if hasattr(policy, "state_dict") else {}
+
+
+def _flatten(state: dict[str, torch.Tensor]) -> torch.Tensor:
+    pieces = [state[name].contiguous().view(-1).view(torch.uint8) for name in sorted(state)]
+    if not pieces:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.cat([piece.to(pieces[0].device) for piece in pieces])
+
+
+def _private(code: Any) -> Any:
+    try:
+        return copy.deepcopy(code)
+    except TypeError:  # a callable that holds a lock or a connection can only be shared
+        if hasattr(owner(code), "state_dict"):
+            raise
+        return code
+
+
+def _networks(policy: Any) -> list[torch.nn.Module]:
+    """The policy if it is a module, or else the modules that it refers to directly."""
+    if isinstance(policy, torch.nn.Module):
+        return [policy]
+    inside = list(getattr(policy, "__dict__", {}).values())
+    if isinstance(policy, functools.partial):
+        inside += [owner(policy.func), *policy.args, *policy.keywords.values()]
+    elif inspect.isfunction(policy):
+        names = inspect.getclosurevars(policy)
+        inside += [*names.nonlocals.values(), *names.globals.values()]
+    return [value for value in inside if isinstance(value, torch.nn.Module)]

@@ -15,9 +15,9 @@ from pipeline.data.chunk import Batch, Chunk, Device
 from pipeline.data.ids import id_array, join_ids
 from pipeline.data.part import Part
 from pipeline.data.schema import Columns, Schema, as_array, scalar
-from pipeline.data.tree import unflatten
+from pipeline.data.tensors import usable_device
 from pipeline.replay import files
-from pipeline.replay.device import Uploader, download
+from pipeline.replay.device import Courier, download
 from pipeline.replay.links import ROW
 from pipeline.replay.memory import Memory, SharedMemory, check_room
 from pipeline.replay.priorities import Prioritized
@@ -80,7 +80,7 @@ class ReplayBuffer:
         self.capacity = whole("capacity", capacity, 1, _MAX_CAPACITY)
         if not (priority is None or isinstance(priority, Prioritized)):
             raise TypeError(f"priority must be pl.Prioritized(...) or None, not {priority!r}.")
-        self.device, self.priority, self.shared = torch.device(device), priority, bool(shared)
+        self.device, self.priority, self.shared = usable_device(device), priority, bool(shared)
         if shared and self.device.type != "cpu":
             raise ValueError(
                 "A shared buffer lives on the host. Use sample(n, device=...) for a GPU."
@@ -92,8 +92,11 @@ class ReplayBuffer:
             shared if isinstance(shared, Memory) else SharedMemory() if shared else Memory()
         )
         self._handles, self._pid = self._memory.array((1,), np.int64), os.getpid()
-        self._stores = [Store(n, self.device, priority, self._memory) for n in self._shares()]
-        self._uploaders: dict[torch.device, Uploader] = {}
+        largest = self._memory.array((1,), np.float64)
+        self._stores = [
+            Store(n, self.device, priority, self._memory, largest) for n in self._shares()
+        ]
+        self._courier = Courier(self.device)
         self._steps: Steps | None = None
         self._updates: list[tuple[Callable[[], Any], ...]] = []
 
@@ -156,10 +159,15 @@ class ReplayBuffer:
     @locked
     def repeat(self, ids: Any) -> Sequence[int]:
         """Appends these rows again, with the largest priority so far, and returns their new ids."""
-        groups = list(self._live(id_array(ids)))
-        return join_ids(
-            [self._named(shard, self._stores[shard].repeat(own)) for shard, own, _ in groups]
-        )
+        ids = id_array(ids)
+        groups, new = list(self._live(ids)), np.empty_like(ids)
+        for shard, own, _ in groups:
+            if len(own) > (room := self._stores[shard].capacity):
+                raise ValueError(f"Cannot repeat {len(own)} rows where there is room for {room}.")
+        for shard, own, places in groups:
+            added = self._named(shard, self._stores[shard].repeat(own))
+            new[places] = id_array(added)
+        return added if len(groups) == 1 else new.tolist()
 
     # Reading
 
@@ -179,7 +187,7 @@ class ReplayBuffer:
         gathered, computed = self._draw(points, masses)
         if self.priority:
             computed[("weight",)] = self.priority.weights(computed[("weight",)])
-        return self._deliver(gathered, computed, device)
+        return self._courier.deliver(gathered, computed, device)
 
     @locked
     def all(self, device: Device | None = None) -> Batch:
@@ -189,7 +197,7 @@ class ReplayBuffer:
         gathered, computed = self._read([id_array(store.ids) for store in self._stores])
         if self.priority:  # nothing was drawn, so there is no bias to correct
             computed[("weight",)] = np.ones(self._size(), np.float32)
-        return self._deliver(gathered, computed, device)
+        return self._courier.deliver(gathered, computed, device)
 
     @locked
     def total_reward(self, ids: Any) -> float:
@@ -410,23 +418,6 @@ class ReplayBuffer:
         for shard, own, places in self._split(ids):
             self._stores[shard].check_ids(own)
             yield shard, own, places
-
-    def _deliver(self, gathered: Tensors, computed: Columns, device: Device | None) -> Batch:
-        target = self.device if device is None else torch.device(device)
-        if target.type != "cpu" and self.device.type == "cpu":
-            gathered, computed = {}, {path: x.numpy() for path, x in gathered.items()} | computed
-        elif target != self.device:
-            gathered = {path: x.to(target) for path, x in gathered.items()}
-        if target.type == "cpu":
-            for path, array in computed.items():
-                gathered[path] = torch.from_numpy(array)
-        else:
-            uploader = self._uploaders.get(target) or self._uploaders.setdefault(
-                target, Uploader(target)
-            )
-            gathered |= zip(computed, uploader.upload(list(computed.values())), strict=True)
-        batch: Batch = unflatten(gathered)
-        return batch
 
 
 def _attach(cls: type[B], options: dict[str, Any]) -> B:

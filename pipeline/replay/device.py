@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline.data.chunk import Batch, Device
 from pipeline.data.schema import Columns, Schema, as_array
-from pipeline.data.tensors import TORCH_DTYPES
-from pipeline.data.tree import Path
+from pipeline.data.tensors import TORCH_DTYPES, usable_device
+from pipeline.data.tree import Path, unflatten
 from pipeline.replay.tables import Tensors, row_bytes
 
 _STAGING_SLOTS = 64
@@ -19,7 +20,7 @@ _ALIGNMENT = 256
 
 
 class Uploader:
-    """Sends any number of arrays in one copy, through pinned memory that it reuses.
+    """Sends arrays without waiting, through pinned memory that it reuses.
 
     A staging slot is written again only after the event behind its last copy has passed.
     """
@@ -30,20 +31,21 @@ class Uploader:
         self._held = 0
 
     def upload(self, arrays: Sequence[np.ndarray]) -> list[torch.Tensor]:
+        """Tensors that share no storage, so that autograd does not tie their edits together."""
         starts = [0, *accumulate(x.nbytes + -x.nbytes % _ALIGNMENT for x in arrays)]
-        staging = self._slot(starts[-1])
+        if starts[-1] > _STAGING_BYTES:
+            return [torch.tensor(array, device=self.device) for array in arrays]
+        staging, cuda, tensors = self._slot(starts[-1]), self.device.type == "cuda", []
         for array, start in zip(arrays, starts, strict=False):
-            np.ndarray(array.shape, array.dtype, staging.numpy(), start)[...] = array
-        cuda = self.device.type == "cuda"
-        there = staging[: starts[-1]].to(self.device, non_blocking=cuda, copy=True)
-        self._slots.append(
-            (staging, torch.cuda.current_stream(self.device).record_event() if cuda else None)
-        )
-        return [
-            there[start : start + x.nbytes].view(TORCH_DTYPES[x.dtype]).view(x.shape)
-            for x, start in zip(arrays, starts, strict=False)
-        ]
+            piece = staging[start : start + array.nbytes].view(TORCH_DTYPES[array.dtype])
+            piece = piece.view(array.shape)
+            piece.numpy()[...] = array
+            tensors.append(piece.to(self.device, non_blocking=cuda, copy=True))
+        event = torch.cuda.current_stream(self.device).record_event() if cuda else None
+        self._slots.append((staging, event))
+        return tensors
 
+    @torch.inference_mode(False)
     def _slot(self, size: int) -> torch.Tensor:
         if self._slots:
             staging, event = self._slots[0]
@@ -58,6 +60,32 @@ class Uploader:
         self._held += size
         pinned = self.device.type == "cuda"
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+
+
+class Courier:
+    """Turns what a store has read into a batch on any device."""
+
+    def __init__(self, home: torch.device) -> None:
+        self._home, self._on_host = home, home.type == "cpu"
+        self._uploaders: dict[torch.device, Uploader] = {}
+
+    def deliver(self, gathered: Tensors, computed: Columns, device: Device | None) -> Batch:
+        target = self._home if device is None else torch.device(device)
+        to_host = self._on_host if device is None else target.type == "cpu"
+        if self._on_host and not to_host:
+            gathered, computed = {}, {path: x.numpy() for path, x in gathered.items()} | computed
+        elif device is not None:
+            gathered = {path: x.to(target) for path, x in gathered.items()}
+        if to_host:
+            for path, array in computed.items():
+                gathered[path] = torch.from_numpy(array)
+        else:
+            if target not in self._uploaders:
+                self._uploaders[target] = Uploader(usable_device(target))
+            uploaded = self._uploaders[target].upload(list(computed.values()))
+            gathered |= zip(computed, uploaded, strict=True)
+        batch: Batch = unflatten(gathered)
+        return batch
 
 
 def download(tensor: Any) -> Callable[[], Any]:
@@ -122,6 +150,7 @@ class DeviceTable:
     def nbytes(self, rows: int) -> int:
         return (self._capacity + self._spilled) * sum(self._sizes.values())
 
+    @torch.inference_mode(False)  # or only callers in that mode could write to it
     def _allocate(self, rows: int, path: Path) -> torch.Tensor:
         """In the widest words that divide a row, which a GPU moves fastest."""
         size = self._sizes[path]

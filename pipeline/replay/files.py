@@ -222,7 +222,7 @@ def _read_store(archive: zipfile.ZipFile, number: int, store: Store, shard: _Sha
             next(read("priority", "<f8", [(shard.rows,)])), shard.largest_priority
         )
         store.priority.check(priorities)
-        store.tree.values[np.append(slots, -1)] = priorities
+        store.tree.values[slots], store.tree.record[0] = priorities[:-1], priorities[-1]
 
     assert store.schema is not None
     for name, path, table, pieces in _bulk(store, slots, np.arange(shard.frames)):

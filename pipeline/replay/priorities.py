@@ -45,7 +45,9 @@ class Prioritized:
 class SumTree:
     """Parents are recomputed from their children, never adjusted, so rounding does not build up."""
 
-    def __init__(self, capacity: int, priority: Prioritized, memory: Memory) -> None:
+    def __init__(
+        self, capacity: int, priority: Prioritized, memory: Memory, largest: np.ndarray
+    ) -> None:
         self._shape = (priority.alpha, priority.eps)
         starts, size = [0], capacity
         while len(starts) == 1 or size > 1:
@@ -54,8 +56,10 @@ class SumTree:
         #: Where each level begins, from the leaves up. The last holds the root alone.
         self._starts = np.array(starts)
         self._nodes = memory.array((starts[-1] + 1,), np.float64)
-        #: Each slot's priority and, last, the largest so far, or 0 before the first.
-        self.values = memory.array((capacity + 1,), np.float64)
+        #: Each slot's priority.
+        self.values = memory.array((capacity,), np.float64)
+        #: One number that a pool's trees share: the largest priority so far, or 0.
+        self.record = largest
 
     @property
     def total(self) -> float:
@@ -63,7 +67,7 @@ class SumTree:
 
     @property
     def largest(self) -> float:
-        return max(1.0, self.values[-1])
+        return max(1.0, float(self.record[0]))
 
     @property
     def nbytes(self) -> int:
@@ -71,16 +75,16 @@ class SumTree:
 
     def set(self, ids: np.ndarray, values: np.ndarray, first: int) -> None:
         """Ignores ids below `first`. A negative value empties its slot."""
-        _set(self._nodes, self._starts, self.values, ids, values, first, *self._shape)
+        _set(self._nodes, self._starts, self.values, self.record, ids, values, first, *self._shape)
 
     def rebuild(self, ids: np.ndarray) -> None:
         """Recomputes every node from the priorities of these, the live rows."""
         self._nodes[:] = 0
-        self.set(ids, self.values[ids % (len(self.values) - 1)], 0)
+        self.set(ids, self.values[ids % len(self.values)], 0)
 
     def find(self, targets: np.ndarray, first: int) -> tuple[np.ndarray, np.ndarray]:
         """The ids and masses of the rows at these points of the cumulative mass."""
-        return _find(self._nodes, self._starts, targets, first, len(self.values) - 1)
+        return _find(self._nodes, self._starts, targets, first, len(self.values))
 
 
 @kernel
@@ -97,13 +101,14 @@ def _set(
     nodes: np.ndarray,
     starts: np.ndarray,
     priorities: np.ndarray,
+    record: np.ndarray,
     ids: np.ndarray,
     values: np.ndarray,
     first: int,
     alpha: float,
     eps: float,
 ) -> None:
-    capacity, largest = len(priorities) - 1, priorities[-1]
+    capacity, largest = len(priorities), record[0]
     changed, n = np.empty(len(ids), np.int64), 0
     value, mass = -1.0, 0.0
     for i, id in enumerate(ids):
@@ -115,7 +120,7 @@ def _set(
             changed[n] = slot = id % capacity
             priorities[slot], nodes[slot] = value, mass
             n += 1
-    priorities[-1] = largest
+    record[0] = largest
     for level in range(len(starts) - 1):
         m = 0
         for i in range(n):  # draws come sorted, so most repeats are neighbours

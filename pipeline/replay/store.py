@@ -48,7 +48,12 @@ class Store:
     """Before any use, lock its memory and `refresh` it."""
 
     def __init__(
-        self, capacity: int, device: torch.device, priority: Prioritized | None, memory: Memory
+        self,
+        capacity: int,
+        device: torch.device,
+        priority: Prioritized | None,
+        memory: Memory,
+        largest: np.ndarray,
     ) -> None:
         self.capacity, self.device, self.priority, self.memory = capacity, device, priority, memory
         self.counters = memory.array((_COUNTERS,), np.int64)
@@ -57,7 +62,7 @@ class Store:
             memory.array((_FORM_BYTES,), np.uint8) if isinstance(memory, SharedMemory) else None
         )
         self.rows = memory.array((capacity,), ROW)
-        self.tree = SumTree(capacity, priority, memory) if priority else None
+        self.tree = SumTree(capacity, priority, memory, largest) if priority else None
         self.uploader = None if device.type == "cpu" else Uploader(device)
         self.schema: Schema | None = None
         self.frame_stack: int | None = None
@@ -151,8 +156,6 @@ class Store:
     def repeat(self, ids: np.ndarray) -> range:
         """Appends live rows again. They share their frames with the originals."""
         start = self._cells[END]
-        if len(ids) > self.capacity:
-            raise ValueError(f"Cannot repeat {len(ids)} rows in a buffer of {self.capacity}.")
         if not len(ids):
             return range(start, start)
         values = self.read(self.columns, ids % self.capacity, self.column_paths)

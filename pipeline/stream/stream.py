@@ -16,7 +16,7 @@ from pipeline.data.chunk import Batch, Chunk
 from pipeline.data.ids import adjacent, join_ids
 from pipeline.data.spec import MAX_SEED, Spec
 from pipeline.policy.randomness import Use, seeds
-from pipeline.policy.versions import Snapshot, Snapshotter, check_publishable
+from pipeline.policy.versions import Snapshot, Snapshotter
 from pipeline.stream.crew import Crew
 from pipeline.stream.episodes import EpisodeCounter
 from pipeline.stream.evaluation import Evaluation
@@ -57,12 +57,15 @@ class Stream:
     def __init__(self, spec: Spec, endpoint: str, crew: Crew, insecure: bool = False) -> None:
         self.spec, self.endpoint = spec, endpoint
         self._snapshotter = Snapshotter(spec)
-        first = Snapshot(0, self._snapshotter.copy(spec.policy), {})
+        first = self._snapshotter.first()
         codec.check_size("The weights", first.tensors.nbytes, codec.MAX_WEIGHTS_BYTES)
         self._session = Session(spec, endpoint, crew, insecure)
         self._close = weakref.finalize(self, self._session.close)
         self._feed = Feed(self._session, first)
-        self._evaluations, self._evaluated_versions = count(), count(-1, -1)
+        self._evaluations = count()
+        self._evaluated_versions = count(-1, -1)  # negative, so they take no published number
+        #: Rows that `batches` has yet to draw from each buffer.
+        self._owed: weakref.WeakKeyDictionary[Buffer, Fraction] = weakref.WeakKeyDictionary()
 
     def __enter__(self) -> Self:
         return self
@@ -120,15 +123,14 @@ class Stream:
         """Feeds `buffer` and yields samples of it.
 
         Once the buffer has `min_size` rows (by default, one batch), exactly `samples_per_insert`
-        rows are drawn for each further row added.
+        rows are drawn for each further row added, also across calls.
         """
         whole("batch_size", batch_size, 1)
-        ratio = Fraction(positive("samples_per_insert", samples_per_insert)).limit_denominator(
-            10**9
-        )
-        least = (
-            min(batch_size, buffer.capacity) if min_size is None else whole("min_size", min_size, 0)
-        )
+        positive("samples_per_insert", samples_per_insert)
+        ratio = Fraction(str(samples_per_insert))
+        least = min(batch_size, buffer.capacity)
+        if min_size is not None:
+            least = whole("min_size", min_size, 0)
         if least > buffer.capacity:
             raise ValueError(
                 f"min_size is {least}, but the buffer's capacity is {buffer.capacity}, "
@@ -136,13 +138,17 @@ class Stream:
             )
 
         def feed_and_sample() -> Iterator[Batch]:
-            credit = -ratio * max(0, least - len(buffer))
-            for chunk in self:
-                credit += ratio * len(self._add(chunk, buffer))
-                due = max(0, credit // batch_size)
-                credit -= due * batch_size
-                for _ in range(due):
+            missing = max(0, least - len(buffer))
+            while True:
+                while not missing and (owed := self._owed.get(buffer, Fraction())) >= batch_size:
+                    self._owed[buffer] = owed - batch_size
                     yield buffer.sample(batch_size)
+                len(buffer)  # if a pending priority is bad, that is raised with no chunk in hand
+                if (chunk := next(self, None)) is None:
+                    return
+                added = len(self._add(chunk, buffer))
+                self._owed[buffer] = self._owed.get(buffer, 0) + ratio * max(0, added - missing)
+                missing = max(0, missing - added)
 
         return feed_and_sample()
 
@@ -262,8 +268,7 @@ class Stream:
             codec.encode(Weights(MAX_SEED, version, merged))
         if policy is None:
             return Snapshot(version, latest.tensors, merged)
-        check_publishable(policy)
-        return Snapshot(version, self._snapshotter.copy(policy), merged)
+        return Snapshot(version, self._snapshotter.copy(policy, same_code=version < 0), merged)
 
     def _add(self, chunk: Chunk, buffer: Buffer) -> Sequence[int]:
         ids, tally = buffer.add(chunk), self._feed.tally

@@ -32,7 +32,8 @@ def evaluate(code: UserCode, job: Job, seed: int) -> Columns:
         count = min(job.episodes, spec.envs_per_worker)
         envs = stack.enter_context(open_envs(spec, count, code.pulse, render=bool(job.video)))
         if code.settings:
-            envs.configure(code.settings)
+            with code.pulse:
+                envs.configure(code.settings)
         runner = Runner(envs, loaded, spec.frame_stack, seed, Use.EVALUATING, (job.worker, 0))
         count = envs.width // envs.agents
         remaining = job.episodes // count + (np.arange(count) < job.episodes % count)
@@ -57,7 +58,7 @@ def evaluate(code: UserCode, job: Job, seed: int) -> Columns:
 
         part = runner.finish(tape, t, job.worker)
         if job.rows:
-            return part.to_wire() | enrich(spec, loaded, part, seed, 0) | video
+            return part.to_wire() | enrich(loaded, part, seed, 0) | video
         outcomes.append(part.to_wire())
         return {
             path: np.concatenate([some[path] for some in outcomes]) for path in OUTCOMES
@@ -81,7 +82,8 @@ def _filming(envs: Envs, suffix: str, result: Columns) -> Iterator[Callable[[], 
         with imageio.get_writer(path, **options) as writer:
 
             def film() -> None:
-                picture = envs.render()
+                with envs.pulse:
+                    picture = envs.render()
                 if not isinstance(picture, np.ndarray):
                     raise ValueError(
                         'video= needs an environment built with render_mode="rgb_array".'

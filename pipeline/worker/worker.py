@@ -93,12 +93,12 @@ class _Run:
             self._runner.step(tape, t)
         part = self._runner.finish(tape, spec.horizon, ticket.worker)
         columns, seconds = part.to_wire(), self._runner.seconds | {"waiting": waited}
-        if spec.enrichments and not spec.enrichers:
-            started = perf_counter()
-            columns |= enrich(spec, loaded, part, ticket.seed, ticket.age)
-            seconds["enricher"] = perf_counter() - started
         if shared:
             columns = {path: array for path, array in columns.items() if path not in storage}
+        if spec.enrichments and not spec.enrichers:
+            started = perf_counter()
+            columns |= enrich(loaded, part, ticket.seed, ticket.age)
+            seconds["enricher"] = perf_counter() - started
         layout, body = pack(columns)
         answer = ticket.answer(layout=layout, shared=shared, seconds=seconds)
         answer.incarnation, answer.sequence = self._incarnation, self._sequence
@@ -118,7 +118,8 @@ class _Run:
                 open_envs(spec, spec.envs_per_worker, code.pulse)
             )
         if code.settings != self._configured:
-            self._envs.configure(code.settings)
+            with code.pulse:
+                self._envs.configure(code.settings)
             self._configured = code.settings
         if ticket.epoch != self._epoch:
             self._runner = Runner(

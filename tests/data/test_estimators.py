@@ -42,6 +42,10 @@ def test_vtrace_follows_its_definition():
         np.testing.assert_allclose(advantage[t], rho[t] * (delta + later), atol=1e-12)
 
 
+def test_vtrace_does_not_hide_a_nan():
+    assert np.isnan(pl.vtrace([1.0], [0.0], [0.0], [False], [False], [np.nan])).all()
+
+
 def test_on_policy_vtrace_has_the_targets_of_gae():
     steps, log_ratio = random_steps()
     np.testing.assert_allclose(

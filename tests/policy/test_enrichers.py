@@ -134,3 +134,17 @@ def test_rewards_are_scaled_by_the_deviation_of_the_discounted_return():
     assert target.item() == pytest.approx(3 / deviation)
     with pytest.raises(ValueError, match="NaN"):
         pl.ObsNormalizer(1).update(torch.tensor([[np.nan]]))
+
+
+@pytest.mark.parametrize("enrichers", [0, 1])
+def test_an_enricher_can_replace_an_extra_in_shared_memory(enrichers):
+    def policy(obs):
+        return obs[:, 0], {"x": torch.ones(len(obs))}
+
+    def enrich(chunk, policy):
+        return {"x": chunk.tensors(columns=["x"])["x"] * 5}
+
+    with pl.Pipeline(
+        lambda: Counter(size=100), policy, enrich=enrich, enrichers=enrichers, total_steps=3000
+    ) as pipe:
+        assert all((chunk.tensors()["x"] == 5).all() for chunk in pipe)

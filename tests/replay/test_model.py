@@ -11,6 +11,7 @@ import pipeline as pl
 from pipeline.data.part import Part
 from pipeline.replay import store
 from pipeline.replay.device import DeviceTable, Uploader
+from tests.helpers import episode
 
 
 @dataclass(eq=False)
@@ -246,3 +247,15 @@ def play(rng, device, path):
             assert all(
                 abs(drawn.count(id) - 40 * m / sum(mass.values())) < 2 for id, m in mass.items()
             )
+
+
+def test_columns_are_independent_of_each_other_and_of_inference_mode(place):
+    buffer, weight = pl.ReplayBuffer(4, place), torch.ones((), device=place, requires_grad=True)
+    with torch.inference_mode():
+        buffer.add(episode([1, 2]))
+    buffer.add(episode([3, 4]))
+    reward, discount = Uploader(torch.device(place)).upload([np.ones(2, "f4"), np.ones(2, "f4")])
+    loss = (weight * discount).sum() + (weight * buffer.all()["reward"]).sum()
+    reward.zero_()
+    loss.backward()
+    assert weight.grad == 12

@@ -72,3 +72,15 @@ def test_blocks():
         for pool in (evicting, dropping)
     ]
     assert sizes == [[3, 6, 9, 8, 7, 10], [3, 4, 7, 8, 9, 12]]
+
+
+def test_shards_act_as_one_buffer():
+    pool = pl.Pool(8, shards=2, priority=pl.Prioritized())
+    (first,), (second,) = pool.add(by(0, [1])), pool.add(by(1, [2]))
+    pool.update_priorities([first], [50])
+    with pytest.raises(ValueError, match="room for 4"):
+        pool.repeat([first] + [second] * 5)
+    assert len(pool) == 2
+    again = pool.repeat([second, first])
+    assert [pool.total_reward([id]) for id in again] == [2, 1]
+    assert pool.priorities(again).tolist() == [50, 50]

@@ -79,3 +79,32 @@ def test_video(tmp_path):
     frames = imageio.mimread(tmp_path / "new" / "a.mp4")
     assert (len(frames), frames[0].shape) == (stats.steps, (400, 600, 3))
     assert (tmp_path / "b-0.gif").read_bytes() != (tmp_path / "b-1.gif").read_bytes()
+
+
+def test_evaluation_has_its_own_copy_of_a_callable():
+    class Counting:
+        calls = 0
+
+        def __call__(self, obs):
+            self.calls += 1
+            return [self.calls]
+
+    with pl.Pipeline(
+        Counter, Counting(), workers=1, envs_per_worker=1, horizon=1, prefetch=0
+    ) as pipe:
+        next(pipe)
+        pipe.evaluate(episodes=2)
+        assert next(pipe).tensors()["action"].item() == 2
+
+
+def test_a_method_can_be_the_policy_but_other_code_cannot_stand_in():
+    class Agent(Stamp):
+        def act(self, obs):
+            return self(obs) + 100 * self.training
+
+    with pl.Pipeline(Paid, Agent(1).act, enrich=pl.GAE(), workers=1) as pipe:
+        pipe.publish(Agent(2))
+        assert next(pipe).tensors()["action"].unique() == 2
+        assert pipe.evaluate(Agent(3).act, episodes=1).mean_return == 3
+        with pytest.raises(TypeError, match="Stamp cannot stand in for the run's own Agent"):
+            pipe.evaluate(Stamp())

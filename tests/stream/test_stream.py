@@ -232,12 +232,12 @@ class Offset(Stamp):
         self.number.data += offset
 
 
-@pytest.mark.parametrize("vector", [False, True])
+@pytest.mark.parametrize("vector", [None, gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
 def test_settings_stay_in_force_and_reach_whoever_takes_them(vector):
     def wrapped():
         return gym.wrappers.RecordEpisodeStatistics(Level(100))
 
-    env = (lambda: gym.vector.SyncVectorEnv([wrapped] * 2)) if vector else wrapped
+    env = (lambda: vector([wrapped] * 2)) if vector else wrapped
     with pl.Pipeline(env, Offset(), workers=1, prefetch=0, **SMALL) as pipe:
 
         def seen():
@@ -257,7 +257,8 @@ def test_batches_draw_exactly_the_asked_rows_per_row_added():
         with pytest.raises(ValueError, match="min_size is 11, but the buffer's capacity is 10"):
             pipe.batches(pl.ReplayBuffer(10), 4, min_size=11)
         buffer, drawn = pl.ReplayBuffer(50), 0
-        for batch in pipe.batches(buffer, 7, samples_per_insert=2.5, min_size=20):
+        calls = (pipe.batches(buffer, 7, samples_per_insert=2.5, min_size=20) for _ in range(40))
+        for batch in (batch for call in calls for batch in islice(call, 2)):
             drawn += len(batch["obs"])
             assert 2.5 * (buffer.ids.stop - 28) - 7 < drawn <= 2.5 * (buffer.ids.stop - 20)
         assert drawn == 350

@@ -247,3 +247,14 @@ class Wordy(Counter):
 def test_what_does_not_fit_is_refused_with_its_cause(env, policy, message):
     with pl.Pipeline(env, policy, **ONE) as pipe, pytest.raises(pl.WorkerError, match=message):
         next(pipe)
+
+
+@pytest.mark.parametrize(
+    ("name", "policy"), [("state", Tally()), ("v", lambda obs: (obs[:, 0], {"v": obs}))]
+)
+def test_info_cannot_overwrite_the_policys_columns(name, policy):
+    with (
+        pl.Pipeline(Counter, policy, info={name: 0}) as pipe,
+        pytest.raises(pl.WorkerError, match="is taken"),
+    ):
+        next(pipe)

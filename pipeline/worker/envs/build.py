@@ -23,8 +23,8 @@ def open_envs(spec: Spec, count: int, pulse: Pulse, render: bool = False) -> Ite
     envs: list[Any] = []
     try:
         for i in range(count):
-            pulse.cells[ENV] = i
-            env = _make(spec, render and i == 0)
+            with pulse.building(i):
+                env = _make(spec, render and i == 0)
             if any(env is other for other in envs):
                 raise ValueError(
                     "env returned the same environment twice. Build a new one in each call."
@@ -32,7 +32,6 @@ def open_envs(spec: Spec, count: int, pulse: Pulse, render: bool = False) -> Ite
             envs.append(env)
             if isinstance(env, gym.vector.VectorEnv):
                 break
-        pulse.cells[ENV] = 0
         yield _adapter(envs[0])(envs, spec.info or {}, pulse)
     finally:
         for i, env in enumerate(envs):

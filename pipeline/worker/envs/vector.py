@@ -1,6 +1,7 @@
 """One vector env as a worker's engine, in any of Gymnasium's three autoreset modes."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from copy import deepcopy
 from typing import Any
 
@@ -11,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID
 from pipeline.data.schema import Columns, Leaf, as_array, conform
 from pipeline.policy.pulse import Pulse
-from pipeline.policy.versions import Settings, configure
+from pipeline.policy.versions import Settings, configure, taken_by
 from pipeline.worker.envs.base import Envs, find_method
 from pipeline.worker.tape import Tape
 
@@ -42,6 +43,7 @@ class VectorEnvs(Envs):
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
             env.unwrapped.envs[:] = map(_KeepLastObservation, env.unwrapped.envs)
+        self._sample_configure: Any = None
         self._is_pool = type(env).__name__.endswith("EnvPool")
         if self._is_pool and env.is_async:
             raise ValueError("EnvPool must step all its environments together: omit batch_size.")
@@ -99,7 +101,11 @@ class VectorEnvs(Envs):
             for env in inner.envs:
                 configure(find_method(env, "configure"), settings)
         elif isinstance(inner, AsyncVectorEnv) and all(inner.call("has_wrapper_attr", "configure")):
-            inner.call("configure", **settings)
+            if self._sample_configure is None:  # the real ones are in other processes
+                with closing(inner.env_fns[0]()) as sample:
+                    self._sample_configure = sample.get_wrapper_attr("configure")
+            if taken := taken_by(self._sample_configure, settings):
+                inner.call("configure", **taken)
 
     def render(self) -> Any:
         pictures = super().render()
