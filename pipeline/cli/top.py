@@ -19,14 +19,13 @@ from pipeline.wire.messages import Report, Stop
 
 _SILENCE = 5.0
 _REFRESH = 0.5
-_BAR = 30
-_COLOURS = {
-    "environment": "green",
-    "policy": "blue",
-    "enricher": "magenta",
-    "waiting": "bright_black",
+_TABLE_WIDTH = 56  # without its bars
+_USES = {
+    "environment": ("green", "█"),
+    "policy": ("blue", "▓"),
+    "enricher": ("magenta", "▒"),
+    "waiting": ("bright_black", "·"),
 }
-_SHADES = {"environment": "█", "policy": "▓", "enricher": "▒", "waiting": "·"}
 _ADVICE = {
     "environment": "Raise workers if there are idle cores, or use a native vector env.",
     "policy": "Raise envs_per_worker, so that each call serves more, or set policy_device.",
@@ -57,13 +56,13 @@ def top(endpoint: str, as_json: bool, insecure: bool) -> None:
                 )
             )
         elif not console.is_terminal:
-            console.print(_view(endpoint, figures, rows=None))
+            console.print(_view(endpoint, figures, console))
         else:
             with Live(
-                _view(endpoint, figures, console.height - 10), console=console, auto_refresh=False
+                _view(endpoint, figures, console), console=console, auto_refresh=False
             ) as live:
                 for figures in readings:
-                    live.update(_view(endpoint, figures, console.height - 10), refresh=True)
+                    live.update(_view(endpoint, figures, console), refresh=True)
             click.echo("The collector has gone.")
 
 
@@ -85,13 +84,13 @@ def _read(link: Link) -> Iterator[dict[str, Any]]:
         link.wait(_REFRESH / 2)
 
 
-def _view(endpoint: str, figures: dict[str, Any], rows: int | None) -> Group:
+def _view(endpoint: str, figures: dict[str, Any], console: Console) -> Group:
     def show(name: str, form: str = ",.0f") -> str:
         value = figures.get(name)
         return format(value, form) if isinstance(value, (int, float)) and value == value else "-"
 
     lines = [
-        Text(endpoint, style="bold"),
+        Text.assemble((endpoint, "bold"), ("   Ctrl-C leaves" * console.is_terminal, "dim")),
         Text(
             f"{show('steps_per_second')} steps/s   {show('steps')} steps   "
             f"{show('episodes')} episodes   return {show('mean_return', ',.1f')}"
@@ -113,19 +112,28 @@ def _view(endpoint: str, figures: dict[str, Any], rows: int | None) -> Group:
             )
         )
 
-    table = Table("worker", "pid", "", box=None, padding=(0, 1), pad_edge=False)
-    for name, colour in _COLOURS.items():
-        table.add_column(Text(name, style=colour), justify="right")
     pids = figures["worker_pids"]
-    for worker, pid in enumerate(pids[: rows and max(1, rows)]):
-        seconds = figures.get("seconds", {}).get(str(worker), {})
-        total = sum(seconds.values())
-        shares = {name: seconds.get(name, 0) / total if total else 0 for name in _COLOURS}
-        bar = Text.assemble(
-            *((_SHADES[k] * round(_BAR * share), _COLOURS[k]) for k, share in shares.items())
-        )
+    shown = pids[: max(1, console.height - 12)] if console.is_terminal else pids
+    more = [Text(f"and {len(pids) - len(shown)} more")] if len(shown) < len(pids) else []
+    return Group(*lines, Text(), _workers(shown, figures.get("seconds", {}), console.width), *more)
+
+
+def _workers(pids: list[int | None], seconds: dict[str, dict[str, float]], width: int) -> Table:
+    """Each worker's split of its time. A narrow terminal gets no bars, and short headings."""
+    bar = min(40, width - _TABLE_WIDTH - 4)
+    table = Table("worker", "pid", box=None, padding=(0, 1, 0, 0))
+    for name, (colour, shade) in _USES.items():
+        table.add_column(Text(f"{shade} {name}" if bar > 9 else name[:4], colour), justify="right")
+    table.add_column()
+    for worker, pid in enumerate(pids):
+        own = seconds.get(str(worker), {})
+        shares = [own.get(name, 0) / (sum(own.values()) or 1) for name in _USES]
+        pieces = zip(_USES.values(), shares, strict=True)
+        drawn = Text.assemble(*((shade * round(bar * x), colour) for (colour, shade), x in pieces))
         table.add_row(
-            str(worker), str(pid or "vacant"), bar, *(f"{share:.0%}" for share in shares.values())
+            str(worker),
+            str(pid or "vacant"),
+            *(f"{x:.0%}" for x in shares),
+            drawn if bar > 9 else "",
         )
-    hidden = len(pids) - table.row_count
-    return Group(*lines, Text(), table, *([Text(f"and {hidden} more")] if hidden else []))
+    return table

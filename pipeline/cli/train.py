@@ -12,11 +12,20 @@ import click
 from pipeline.cli.training import loop
 from pipeline.cli.training.folder import Folder
 from pipeline.cli.training.loop import LEARNERS, Training
+from pipeline.data.checks import whole
 from pipeline.data.tensors import usable_device
 
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _whole(text: str) -> int:
+    """Also 1e6."""
+    try:
+        return int(text) if text.isdecimal() else whole("It", float(text), 0)
+    except TypeError as error:
+        raise ValueError(str(error)) from None
 
 
 def _settings_as_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -35,7 +44,14 @@ def _settings_as_flags(command: Callable[..., None]) -> Callable[..., None]:
             defaults = f"default: {first.default}"
         flag = f"{_flag(name)}/--no-{name}" if first.type is bool else _flag(name)
         help = f"{first.metadata['help']}  [{defaults}]"
-        command = click.option(flag, name, type=first.type, default=None, help=help)(command)
+        command = click.option(
+            flag,
+            name,
+            type=_whole if first.type is int else first.type,
+            metavar="INTEGER" if first.type is int else None,
+            default=None,
+            help=help,
+        )(command)
     return command
 
 
@@ -68,6 +84,8 @@ def train(
 ) -> None:
     """Train a policy on the Gymnasium environment ENV_ID, such as CartPole-v1.
 
+    For your own, give module:ID, where importing the module registers the id.
+
     Writes the policy, result.json, metrics and a learning curve. Ctrl-C saves a checkpoint.
     """
     given = {name: value for name, value in flags.items() if value is not None}
@@ -94,7 +112,7 @@ def train(
     result = training.run(checkpoint_every)
     if result is None:
         click.echo(
-            f"Saved. To go on: pipeline train --resume --out {shlex.quote(str(folder.path))}"
+            f"Saved. To go on: {loop.command()} train --resume --out {shlex.quote(str(folder.path))}"
         )
         sys.exit(130)
     click.echo(

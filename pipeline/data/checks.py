@@ -6,8 +6,9 @@ from typing import Any
 
 
 def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
-    """`value` as an int, if it is a whole number within the bounds."""
-    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
+    """`value` as an int, if it is a whole number, such as 3 or 1e6, within the bounds."""
+    integral = isinstance(value, (int, Integral)) and not isinstance(value, bool)
+    if not (integral or (isinstance(value, float) and value.is_integer())):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
     number(name, value, least, most)
     return int(value)

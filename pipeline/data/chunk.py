@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -89,7 +89,7 @@ class Chunk:
 
         Each call shuffles anew, from the run's seed and not from the global random state.
         """
-        whole("size", size, 1)
+        size = whole("size", size, 1)
         flat = {}
         for path in self._paths(columns):
             if (path, str(device)) not in self._shuffled:
@@ -100,6 +100,9 @@ class Chunk:
             _batch({path: _select(column, rows) for path, column in flat.items()})
             for rows in (order.split(size) if self.steps else ())
         )
+
+    def __getitem__(self, name: str) -> NoReturn:
+        raise TypeError(f"Read a chunk's columns with chunk.tensors()[{name!r}].")
 
     def __repr__(self) -> str:
         return (

@@ -67,7 +67,9 @@ class Spec:
                 f"env must be a Gymnasium id or a callable that builds an environment, not "
                 f"{self.env!r}. Every worker builds its own: pass `lambda: MyEnv(...)`."
             )
-        if isinstance(self.policy, type) or not (self.policy is None or callable(self.policy)):
+        if isinstance(self.policy, type):
+            raise TypeError(f"policy must be an instance: pass {self.policy.__name__}(...).")
+        if not (self.policy is None or callable(self.policy)):
             raise TypeError(f"policy must be a module, a function or None, not {self.policy!r}.")
         for enrich in self.enrichments:
             if isinstance(enrich, type) or not callable(enrich):

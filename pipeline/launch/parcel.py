@@ -2,9 +2,11 @@
 
 import io
 import logging
+import marshal
 import sys
 import warnings
 from dataclasses import dataclass, replace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -12,6 +14,13 @@ import cloudpickle
 from pipeline.data.spec import Spec
 
 log = logging.getLogger("pipeline")
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, CodeType):  # cloudpickle drops the file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,7 @@ class Parcel:
 
         file = io.BytesIO()
         try:
-            torch.save(spec, file, pickle_module=cloudpickle)
+            torch.save(spec, file, SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler))
         except Exception as error:
             raise TypeError(
                 f"env, policy and enrich are copied to other processes, but this failed: {error}. "
@@ -70,7 +79,8 @@ def _seal_registry(needed: object) -> dict[str, bytes]:
             for field in ("entry_point", "vector_entry_point"):
                 if str(getattr(entry, field)).startswith("__main__:"):
                     entry = replace(entry, **{field: load_env_creator(getattr(entry, field))})  # type: ignore[arg-type]
-            sealed[name] = cloudpickle.dumps(entry)
+            _Pickler(file := io.BytesIO()).dump(entry)
+            sealed[name] = file.getvalue()
         except Exception as error:
             if name == needed:
                 raise TypeError(f"The registration of {name} cannot be copied: {error}") from error

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, Literal
 
 import torch
@@ -50,6 +50,9 @@ class Pipeline(Stream):
         **options: Any,
     ) -> None:
         one_of("launcher", launcher, "local", "ray")
+        known = [field.name for field in fields(Spec)]
+        if unknown := sorted(options.keys() - set(known)):
+            raise TypeError(f"There is no option {unknown[0]!r}. There are: {', '.join(known)}.")
         if policy is not None:
             options["policy"] = policy
         spec = replace(env, **options) if isinstance(env, Spec) else Spec(env, **options)

@@ -53,6 +53,10 @@ class OffPolicySettings(Settings):
         super().__post_init__()
         if self.min_size > self.capacity:
             raise ValueError(f"min_size is {self.min_size}, but capacity is only {self.capacity}.")
+        if self.min_size >= self.steps:
+            raise ValueError(
+                f"Training would not start: min_size is {self.min_size}, and steps only {self.steps}."
+            )
 
     def buffer(
         self, device: torch.device, priority: pl.Prioritized | None = None

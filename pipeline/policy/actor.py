@@ -118,7 +118,8 @@ class Actor:
             raise ValueError(
                 f"The policy returned {', '.join(map(show, values)) or 'no extras'}, but {owner} "
                 f"has {', '.join(map(show, schema)) or 'none'}. "
-                "A policy returns `action` or `(action, extras)`, with the same extras every time."
+                "A policy returns `action` or `(action, extras)`, where extras is a dict with the "
+                "same keys every time."
             )
         try:
             return {path: conform(values[path], leaf, path, owner) for path, leaf in schema.items()}

@@ -58,7 +58,7 @@ class TDPriority:
 
     def __post_init__(self) -> None:
         number("gamma", self.gamma, 0, 1)
-        whole("n_step", self.n_step, 1)
+        object.__setattr__(self, "n_step", whole("n_step", self.n_step, 1))
 
     def __call__(self, chunk: Chunk, policy: Any) -> dict[str, np.ndarray]:
         return {"priority": np.hstack([self._errors(part, policy) for part in chunk.parts])}

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,6 +16,7 @@ from pipeline.policy.versions import LoadedPolicy, Settings
 
 T = TypeVar("T")
 
+_PACKAGE = f"{Path(__file__).parents[1]}/"
 _TRACEBACK_CHARS = 20_000
 _FULL_REPORTS = 10  # with one answer; its header must stay small
 
@@ -96,6 +98,9 @@ class UserCode:
             where = f"an enricher, on a chunk of {where}"
         elif self.pulse.failed_env is not None:
             where += f", env {self.pulse.failed_env}"
-        trace = "".join(traceback.format_exception(error))[-_TRACEBACK_CHARS:]
+        start = error.__traceback__  # the frames that lead to the user's code tell them nothing
+        while start and start.tb_next and start.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+            start = start.tb_next
+        trace = "".join(traceback.format_exception(type(error), error, start))[-_TRACEBACK_CHARS:]
         text = f"{where}: {type(error).__name__}: {str(error)[:2000]}\n\nRemote {trace}"
         return text.encode(errors="backslashreplace").decode()

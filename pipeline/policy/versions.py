@@ -28,6 +28,7 @@ class Snapshotter:
 
     def __init__(self, spec: Spec) -> None:
         self._policy = owner(spec.policy)
+        self._plain = not hasattr(self._policy, "_orig_mod")
         self._described = describe_weights(self._policy)
         self._kinds = {name: (x.dtype, x.shape) for name, x in _state(self._policy).items()}
 
@@ -36,6 +37,7 @@ class Snapshotter:
 
     def copy(self, policy: Any, same_code: bool = False) -> torch.Tensor:
         """The copy stays on the policy's device, so a version that is never sent costs no sync."""
+        policy = getattr(policy, "_orig_mod", policy) if self._plain else policy  # torch.compile
         policy, expected = owner(policy), type(self._policy).__name__
         stateless = not hasattr(policy, "state_dict")
         if (stateless and policy is not self._policy) or (
@@ -64,6 +66,7 @@ class LoadedPolicy:
         self.spec, self.device, self.version = spec, torch.device(spec.policy_device), 0
         self.call, self.enrichments = _private(spec.policy), _private(spec.enrichments)
         self.policy = owner(self.call)
+        self.configured: set[str] = set()
         for network in _networks(self.policy):
             network.to(self.device).eval()
 
@@ -77,13 +80,16 @@ class LoadedPolicy:
                 aligned = piece.clone() if piece.storage_offset() % like.itemsize else piece
                 state[name] = aligned.view(like.dtype).view(like.shape)
             self.policy.load_state_dict(state)
-        configure(getattr(self.policy, "configure", None), settings)
+        self.configured = configure(getattr(self.policy, "configure", None), settings)
         self.version = version
 
 
-def configure(method: Callable[..., Any] | None, settings: Settings) -> None:
-    if method and (taken := taken_by(method, settings)):
+def configure(method: Callable[..., Any] | None, settings: Settings) -> set[str]:
+    """Returns the names of the settings that it passed."""
+    taken = taken_by(method, settings) if method and settings else {}
+    if method and taken:
         method(**copy.deepcopy(taken))
+    return set(taken)
 
 
 def taken_by(method: Callable[..., Any], settings: Settings) -> Settings:

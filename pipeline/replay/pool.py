@@ -49,7 +49,7 @@ class Pool(ReplayBuffer):
         self.shards = whole("shards", shards, 1, min(whole("capacity", capacity, 1), _MAX_SHARDS))
         one_of("placement", placement, "worker", "balanced")
         self.placement = placement
-        self.evict_block = whole("evict_block", evict_block, 1, capacity // shards)
+        self.evict_block = whole("evict_block", evict_block, 1, capacity // self.shards)
         if (drop_block is None) != (drop_every is None):
             raise ValueError("drop_block and drop_every go together.")
         self.drop_block = drop_block if drop_block is None else whole("drop_block", drop_block, 1)

@@ -57,6 +57,7 @@ class Session:
         self._link.hello.claim = time.time_ns()
         self._segments = segments.Reader(spec.prefetch)
         self._sent_version: int | None = None
+        self._warned_of: set[str] = set()
         self._ended: Exception | None = None
         self._lock = threading.RLock()  # only so that another thread can close
         self._pid = os.getpid()
@@ -92,6 +93,15 @@ class Session:
         for report in entry.answer.restarts:
             self.restarts += 1
             log.warning("Restarted after an exception in %s", report)
+        for name in entry.answer.ignored:
+            if name not in self._warned_of:
+                self._warned_of.add(name)
+                log.warning(
+                    "The setting %r has no effect in worker %d: no `configure` method of the "
+                    "policy or the environments has such a parameter.",
+                    name,
+                    entry.answer.worker,
+                )
         if entry.answer.error is not None:
             raise WorkerError(entry.answer.error)
 

@@ -1,6 +1,7 @@
 """The learner's view of a run."""
 
 import importlib.util
+import logging
 import math
 import os
 import time
@@ -25,6 +26,8 @@ from pipeline.stream.session import Session
 from pipeline.stream.stats import Stats, Tally
 from pipeline.wire import codec
 from pipeline.wire.messages import VIDEO, Weights
+
+log = logging.getLogger("pipeline")
 
 
 class Buffer(Protocol):
@@ -125,7 +128,7 @@ class Stream:
         Once the buffer has `min_size` rows (by default, one batch), exactly `samples_per_insert`
         rows are drawn for each further row added, also across calls.
         """
-        whole("batch_size", batch_size, 1)
+        batch_size = whole("batch_size", batch_size, 1)
         positive("samples_per_insert", samples_per_insert)
         ratio = Fraction(str(samples_per_insert))
         least = min(batch_size, buffer.capacity)
@@ -145,6 +148,8 @@ class Stream:
                     yield buffer.sample(batch_size)
                 len(buffer)  # if a pending priority is bad, that is raised with no chunk in hand
                 if (chunk := next(self, None)) is None:
+                    if missing:
+                        log.warning("The stream ended %d rows short of min_size.", missing)
                     return
                 added = len(self._add(chunk, buffer))
                 self._owed[buffer] = self._owed.get(buffer, 0) + ratio * max(0, added - missing)
@@ -234,7 +239,7 @@ class Stream:
         policy it takes the published one. `settings` apply to this call only. `video` names an .mp4
         or .gif file for the first environment's episodes; for a list, the names are numbered.
         """
-        whole("episodes", episodes, 1)
+        episodes = whole("episodes", episodes, 1)
         many = isinstance(policy, (list, tuple))
         policies = list(policy) if many else [policy]
         paths = _video_paths(Path(video), len(policies), many) if video is not None else []

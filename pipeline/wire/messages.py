@@ -133,6 +133,8 @@ class Answer(_Message):
     seconds: dict[str, Seconds] = {}
     #: Tracebacks of the exceptions that were answered with a restart.
     restarts: tuple[str, ...] = ()
+    #: The settings that no `configure` took.
+    ignored: tuple[str, ...] = ()
     error: str | None = None
     void: bool = False
 

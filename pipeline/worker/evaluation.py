@@ -22,8 +22,11 @@ from pipeline.worker.runner import Runner
 from pipeline.worker.tape import OUTCOMES
 
 
-def evaluate(code: UserCode, job: Job, seed: int) -> Columns:
-    """The job's episodes as one chunk. Taking the first to finish would favour short ones."""
+def evaluate(code: UserCode, job: Job, seed: int) -> tuple[Columns, tuple[str, ...]]:
+    """The job's episodes as one chunk, and the settings that had no effect.
+
+    Each environment has a quota, because taking the first episodes to end would favour short ones.
+    """
     spec = code.spec
     with ExitStack() as stack:
         (own,) = seeds(seed, Use.EVALUATING, job.worker)
@@ -31,9 +34,7 @@ def evaluate(code: UserCode, job: Job, seed: int) -> Columns:
         loaded = code.fresh_policy()
         count = min(job.episodes, spec.envs_per_worker)
         envs = stack.enter_context(open_envs(spec, count, code.pulse, render=bool(job.video)))
-        if code.settings:
-            with code.pulse:
-                envs.configure(code.settings)
+        envs.configure(code.settings)
         runner = Runner(envs, loaded, spec.frame_stack, seed, Use.EVALUATING, (job.worker, 0))
         count = envs.width // envs.agents
         remaining = job.episodes // count + (np.arange(count) < job.episodes % count)
@@ -58,11 +59,11 @@ def evaluate(code: UserCode, job: Job, seed: int) -> Columns:
 
         part = runner.finish(tape, t, job.worker)
         if job.rows:
-            return part.to_wire() | enrich(loaded, part, seed, 0) | video
-        outcomes.append(part.to_wire())
-        return {
-            path: np.concatenate([some[path] for some in outcomes]) for path in OUTCOMES
-        } | video
+            columns = part.to_wire() | enrich(loaded, part, seed, 0)
+        else:
+            outcomes.append(part.to_wire())
+            columns = {path: np.concatenate([some[path] for some in outcomes]) for path in OUTCOMES}
+        return columns | video, runner.ignored(code.settings)
 
 
 @contextmanager

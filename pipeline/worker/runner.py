@@ -9,7 +9,7 @@ from pipeline.data.schema import DTYPE_NAMES, Columns
 from pipeline.data.tensors import aligned_copy
 from pipeline.policy.actor import Actor
 from pipeline.policy.randomness import Use, seed_globals, seeds
-from pipeline.policy.versions import LoadedPolicy
+from pipeline.policy.versions import LoadedPolicy, Settings
 from pipeline.wire.messages import Layout
 from pipeline.worker.envs.base import Envs
 from pipeline.worker.tape import OUTCOMES, Tape
@@ -29,7 +29,7 @@ class Runner:
     ) -> None:
         own, sampling, *env_seeds = seeds(seed, use, *key, n=2 + envs.width)
         seed_globals(own, loaded.device)
-        self._envs, self._frame_stack = envs, frame_stack
+        self._envs, self._loaded, self._frame_stack = envs, loaded, frame_stack
         self._obs = envs.reset(env_seeds)
         self._actor = Actor(loaded, envs.action_space, envs.width, sampling)
         self._stacks = {
@@ -82,6 +82,10 @@ class Runner:
         self._envs.check_actions(part.columns)
         self._schema = self._schema | part.schema
         return part
+
+    def ignored(self, settings: Settings) -> tuple[str, ...]:
+        """The settings that neither the policy nor an environment has taken."""
+        return tuple(settings.keys() - self._loaded.configured - self._envs.configured)
 
     def _record(self, tape: Tape, t: int) -> None:
         for path, frame in self._obs.items():

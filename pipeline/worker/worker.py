@@ -9,7 +9,7 @@ from pipeline.policy.enriching import enrich
 from pipeline.policy.pulse import RESTARTS, Pulse
 from pipeline.policy.randomness import Use, seed_globals, seeds
 from pipeline.policy.usercode import UserCode, hosting
-from pipeline.policy.versions import LoadedPolicy, Settings
+from pipeline.policy.versions import LoadedPolicy
 from pipeline.wire import segments
 from pipeline.wire.codec import Body
 from pipeline.wire.component import Component
@@ -44,7 +44,6 @@ class _Run:
         self._segments = segments.Writer(code.spec.prefetch)
         self._closing = ExitStack()
         self._envs: Envs | None = None
-        self._configured: Settings = {}
         self._epoch: int | None = None
         self._failure: str | None = None
         self._rested = perf_counter()
@@ -61,7 +60,7 @@ class _Run:
         self._segments.close()
 
     def _start_over(self) -> None:
-        self._envs, self._epoch, self._configured = None, None, {}
+        self._envs = self._epoch = None
         self._code.forget_policy()
         self._closing.close()
 
@@ -81,8 +80,9 @@ class _Run:
         return answer, body
 
     def _evaluate(self, ticket: Ticket, job: Job) -> Reply:
-        layout, body = pack(evaluate(self._code, job, ticket.seed))
-        return ticket.answer(layout=layout), body
+        columns, ignored = evaluate(self._code, job, ticket.seed)
+        layout, body = pack(columns)
+        return ticket.answer(layout=layout, ignored=ignored), body
 
     def _roll_out(self, ticket: Ticket) -> Reply:
         spec, waited = self._spec, perf_counter() - self._rested
@@ -102,6 +102,7 @@ class _Run:
         layout, body = pack(columns)
         answer = ticket.answer(layout=layout, shared=shared, seconds=seconds)
         answer.incarnation, answer.sequence = self._incarnation, self._sequence
+        answer.ignored = self._runner.ignored(self._code.settings)
         self._sequence += 1
         self._rested = perf_counter()
         return answer, body
@@ -117,10 +118,7 @@ class _Run:
             self._envs = self._closing.enter_context(
                 open_envs(spec, spec.envs_per_worker, code.pulse)
             )
-        if code.settings != self._configured:
-            with code.pulse:
-                self._envs.configure(code.settings)
-            self._configured = code.settings
+        self._envs.configure(code.settings)
         if ticket.epoch != self._epoch:
             self._runner = Runner(
                 self._envs, loaded, spec.frame_stack, ticket.seed, Use.ACTING, key

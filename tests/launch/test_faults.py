@@ -152,3 +152,13 @@ def test_workers_whose_spaces_differ_are_named():
         pytest.raises(pl.WorkerError, match=r"obs is int64\[\d\], but in earlier ones"),
     ):
         next(pipe.rollouts())
+
+
+def test_a_traceback_shows_the_line_of_a_local_function():
+    def policy(obs):
+        raise KeyError("local")
+
+    with pl.Pipeline(Counter, policy) as pipe, pytest.raises(pl.WorkerError) as caught:
+        next(pipe)
+    assert __file__ in str(caught.value) and 'raise KeyError("local")' in str(caught.value)
+    assert "usercode.py" not in str(caught.value)

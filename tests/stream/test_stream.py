@@ -233,7 +233,7 @@ class Offset(Stamp):
 
 
 @pytest.mark.parametrize("vector", [None, gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
-def test_settings_stay_in_force_and_reach_whoever_takes_them(vector):
+def test_settings_stay_in_force_and_reach_whoever_takes_them(vector, caplog):
     def wrapped():
         return gym.wrappers.RecordEpisodeStatistics(Level(100))
 
@@ -250,6 +250,9 @@ def test_settings_stay_in_force_and_reach_whoever_takes_them(vector):
         pipe.publish(Offset(10), offset=5)
         assert pipe.evaluate(episodes=2, level=7).mean_return == 700
         assert seen() == (2, 15)
+        assert "no effect" not in caplog.text
+        pipe.evaluate(episodes=1, levle=7)
+        assert "'levle' has no effect" in caplog.text
 
 
 def test_batches_draw_exactly_the_asked_rows_per_row_added():

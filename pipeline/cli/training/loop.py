@@ -1,6 +1,9 @@
 """The loop around every learner: start, report, checkpoint, evaluate."""
 
+import shlex
+import shutil
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -50,10 +53,9 @@ class Training:
                     f"This run has done its {self._before.steps:,} steps. Raise --steps to go on."
                 )
             with self._open_pipeline() as pipe, _deferred_interrupt() as interrupted:
-                print(
-                    f"Writing to {folder.path}. For a live view: pipeline top {pipe.endpoint}",
-                    flush=True,
-                )
+                resumed = f" from step {self._before.steps:,}" if self._before.steps else ""
+                print(f"Training{resumed} in {folder.path}. For a live view:")
+                print(f"{command()} top {pipe.endpoint}", flush=True)
                 if self._before.steps < settings.steps:
                     self._train(pipe, checkpoint_seconds, interrupted)
                 if interrupted.is_set():
@@ -139,6 +141,11 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def command() -> str:
+    """How to run this program from the user's shell."""
+    return "pipeline" if shutil.which("pipeline") else f"{shlex.quote(sys.executable)} -m pipeline"
 
 
 def play(folder: Folder, episodes: int, seed: int, video: Path | None) -> pl.Stats:

@@ -8,6 +8,7 @@ from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column
 from tensorboardX import SummaryWriter
 
 from pipeline.replay.drafts import replacing
@@ -25,7 +26,8 @@ class Report:
             self._rows = [row for row in rows if row["steps"] <= start]
         self._events = SummaryWriter(str(folder), purge_step=start + 1 if start else None)
         self._console, self._printed_at = Console(), -math.inf
-        columns = BarColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
+        text = TextColumn("{task.description}", markup=False, table_column=Column())  # it may wrap
+        columns = BarColumn(bar_width=None), text, TimeRemainingColumn()
         self._bar = Progress(*columns, console=self._console, disable=not self._console.is_terminal)
         self._task = self._bar.add_task("starting", total=total, completed=start)
 

@@ -2,6 +2,8 @@
 
 import difflib
 import importlib
+import os
+import sys
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -17,6 +19,8 @@ _ATARI_STACK = 4
 
 def find_task(env_id: str) -> Task:
     """Raises `ValueError` with a suggestion, or with the extra to install."""
+    if ":" in env_id and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # for a module of the user's that registers the id
     try:
         env = make(env_id)
     except (gym.error.DependencyNotInstalled, ImportError) as error:
@@ -51,7 +55,5 @@ def _missing(env_id: str, error: Exception) -> str:
     source = str(known.entry_point) if known else env_id
     for sign, extra in (("ALE/", "atari"), ("mujoco", "mujoco"), ("box2d", "box2d")):
         if sign in source:
-            return (
-                f'{env_id} needs the "{extra}" extra. In your clone, run: pip install ".[{extra}]"'
-            )
+            return f'{env_id} needs the "{extra}" extra. In your clone, run: {sys.executable} -m pip install ".[{extra}]"'
     return f"{env_id} cannot be loaded: {error}"

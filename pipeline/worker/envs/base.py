@@ -40,6 +40,9 @@ class Envs(ABC):
             (path, aligned_supply((width, *shape), dtype))
             for path, (dtype, shape) in self.obs_schema.items()
         ]
+        self._settings: Settings = {}
+        #: The settings that some environment has taken.
+        self.configured: set[str] = set()
         self._info = {key: as_array(default, (key,)) for key, default in info.items()}
 
     @abstractmethod
@@ -55,10 +58,17 @@ class Envs(ABC):
         return tape.done(t)
 
     def configure(self, settings: Settings) -> None:
+        """Passes settings on, unless they are the same as last time."""
+        if settings != self._settings:
+            with self.pulse:
+                self.configured, self._settings = self._configure(settings), settings
+
+    def _configure(self, settings: Settings) -> set[str]:
+        taken = set()
         for i, env in enumerate(self.envs):
             self.pulse.cells[ENV] = i
-            configure(find_method(env, "configure"), settings)
-        self.pulse.cells[ENV] = 0
+            taken |= configure(find_method(env, "configure"), settings)
+        return taken
 
     def render(self) -> Any:
         """A picture of the first environment."""

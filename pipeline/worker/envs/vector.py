@@ -94,18 +94,20 @@ class VectorEnvs(Envs):
                 batch[path][done] = array[done]
         return batch
 
-    def configure(self, settings: Settings) -> None:
-        super().configure(settings)
+    def _configure(self, settings: Settings) -> set[str]:
+        taken = super()._configure(settings)
         inner = self.envs[0].unwrapped
         if isinstance(inner, SyncVectorEnv):
             for env in inner.envs:
-                configure(find_method(env, "configure"), settings)
+                taken |= configure(find_method(env, "configure"), settings)
         elif isinstance(inner, AsyncVectorEnv) and all(inner.call("has_wrapper_attr", "configure")):
             if self._sample_configure is None:  # the real ones are in other processes
                 with closing(inner.env_fns[0]()) as sample:
                     self._sample_configure = sample.get_wrapper_attr("configure")
-            if taken := taken_by(self._sample_configure, settings):
-                inner.call("configure", **taken)
+            if theirs := taken_by(self._sample_configure, settings):
+                inner.call("configure", **theirs)
+                taken |= theirs.keys()
+        return taken
 
     def render(self) -> Any:
         pictures = super().render()
