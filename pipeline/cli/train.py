@@ -112,7 +112,7 @@ def train(
     result = training.run(checkpoint_every)
     if result is None:
         click.echo(
-            f"Saved. To go on: {loop.command()} train --resume --out {shlex.quote(str(folder.path))}"
+            f"Saved. Go on: {loop.command()} train --resume --out {shlex.quote(str(folder.path))}"
         )
         sys.exit(130)
     click.echo(

@@ -55,7 +55,7 @@ class OffPolicySettings(Settings):
             raise ValueError(f"min_size is {self.min_size}, but capacity is only {self.capacity}.")
         if self.min_size >= self.steps:
             raise ValueError(
-                f"Training would not start: min_size is {self.min_size}, and steps only {self.steps}."
+                f"Training would not start: steps must be above min_size, {self.min_size}."
             )
 
     def buffer(

@@ -55,5 +55,6 @@ def _missing(env_id: str, error: Exception) -> str:
     source = str(known.entry_point) if known else env_id
     for sign, extra in (("ALE/", "atari"), ("mujoco", "mujoco"), ("box2d", "box2d")):
         if sign in source:
-            return f'{env_id} needs the "{extra}" extra. In your clone, run: {sys.executable} -m pip install ".[{extra}]"'
+            install = f'{sys.executable} -m pip install ".[{extra}]"'
+            return f'{env_id} needs the "{extra}" extra. In your clone, run: {install}'
     return f"{env_id} cannot be loaded: {error}"
