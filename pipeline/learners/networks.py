@@ -18,6 +18,15 @@ def mlp(*sizes: int, activation: type[nn.Module]) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
+class Tanh(nn.Module):
+    """On large batches, by way of the sigmoid, which can be several times faster on a CPU."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.numel() < 2**13 or not x.is_cpu:
+            return x.tanh()
+        return (2 * x).sigmoid_().mul(2).sub_(1)
+
+
 class Encoder(nn.Module):
     """Turns a batch of observations into `[batch, width]` floats."""
 

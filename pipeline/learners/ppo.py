@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import pipeline as pl
 from pipeline.learners.common import Learner, Metrics, Settings, Task, changed, setting
 from pipeline.learners.descent import Descent
-from pipeline.learners.networks import encoder, mlp
+from pipeline.learners.networks import Tanh, encoder, mlp
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ class ActorCritic(nn.Module):
         outputs = spaces.flatdim(task.actions)
         self.encoder = encoder(task.observations, settings.normalize)
         sizes = self.encoder.width, settings.hidden, settings.hidden
-        self.actor = _orthogonal(mlp(*sizes, outputs, activation=nn.Tanh), last_gain=0.01)
-        self.critic = _orthogonal(mlp(*sizes, 1, activation=nn.Tanh), last_gain=1.0)
+        self.actor = _orthogonal(mlp(*sizes, outputs, activation=Tanh), last_gain=0.01)
+        self.critic = _orthogonal(mlp(*sizes, 1, activation=Tanh), last_gain=1.0)
         if self.first is None:
             self.log_std = nn.Parameter(torch.zeros(outputs))
         if settings.normalize:
@@ -118,16 +118,18 @@ class PPO(Learner):
     def update(self, batch: dict[str, Any]) -> Metrics:
         settings, features = self.settings, self.policy.encoder(batch["obs"])
         log_prob, entropy = self.policy.score(features, batch["action"])
-        deviation, mean = torch.std_mean(batch["advantage"], correction=0)
-        advantage = (batch["advantage"] - mean) / (deviation + 1e-8)
-        ratio = (log_prob - batch["log_prob"]).exp()
-        clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
-        gain = torch.min(ratio * advantage, clipped * advantage).mean()
-        value_loss = nn.functional.mse_loss(
-            self.policy.critic(features).squeeze(1), batch["value_target"]
-        )
-        loss = settings.value_weight * value_loss - gain
+        with torch.no_grad():
+            # The clipped objective's gradient is advantage * ratio * grad(log_prob), or 0 for a
+            # row whose ratio has already moved past the clip in its advantage's direction.
+            deviation, mean = torch.std_mean(batch["advantage"], correction=0)
+            advantage = (batch["advantage"] - mean) / (deviation + 1e-8)
+            ratio = (log_prob - batch["log_prob"]).exp()
+            free = (ratio - 1) * advantage.sign() <= settings.clip
+            pull = advantage * ratio * free / len(ratio)
+        value = self.policy.critic(features).squeeze(1)
+        value_loss = nn.functional.mse_loss(value, batch["value_target"])
+        loss = settings.value_weight * value_loss - pull @ log_prob
         if settings.entropy_weight:
             loss = loss - settings.entropy_weight * entropy()
         self.optimizer.step(loss)
-        return {"policy_gain": gain, "value_loss": value_loss}
+        return {"value_loss": value_loss, "unclipped": free}

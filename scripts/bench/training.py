@@ -56,7 +56,7 @@ RACES = {
     "dqn": Race(
         "CartPole-v1",
         50_000,
-        "--algo dqn --hidden 256 --batch-size 64 --samples-per-insert 32",
+        "--algo dqn --hidden 256 --batch-size 64 --samples-per-insert 32 --threads 2",
         1,
         {
             "batch_size": 64,
@@ -73,7 +73,7 @@ RACES = {
         | {"policy_kwargs": {"net_arch": [256, 256]}},
     ),
     "sac": Race(
-        "Pendulum-v1", 8_000, "--algo sac", 1, {"learning_starts": 1000, "learning_rate": 1e-3}
+        "Pendulum-v1", 5_000, "--algo sac", 1, {"learning_starts": 1000, "learning_rate": 1e-3}
     ),
 }
 

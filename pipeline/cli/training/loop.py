@@ -56,11 +56,11 @@ class Training:
                 resumed = f" from step {self._before.steps:,}" if self._before.steps else ""
                 print(f"Training{resumed} in {folder.path}. For a live view:")
                 print(f"{command()} top {pipe.endpoint}", flush=True)
-                if self._before.steps < settings.steps:
-                    self._train(pipe, checkpoint_seconds, interrupted)
+                progress = self._before
+                if progress.steps < settings.steps:
+                    progress = self._train(pipe, checkpoint_seconds, interrupted)
                 if interrupted.is_set():
                     return None
-                progress = self._progress(pipe)
                 score = pipe.evaluate(learner.policy, _EVAL_EPISODES, greedy=True).mean_return
             result = {"eval_return": score, "steps": progress.steps, "seconds": progress.seconds}
             folder.write_json("result.json", result)
@@ -87,7 +87,7 @@ class Training:
 
     def _train(
         self, pipe: pl.Pipeline, checkpoint_seconds: float, interrupted: threading.Event
-    ) -> None:
+    ) -> Progress:
         settings, folder = self._settings, self._folder
         title = f"{self._algo.upper()} on {self._env_id}"
         updates = self._learner.train(pipe, lambda: self._progress(pipe).steps)
@@ -112,6 +112,7 @@ class Training:
             if (now := self._progress(pipe)).steps > reported.steps:
                 report.add(self._row(pipe, metrics))
             folder.save(self._learner, now)
+        return now
 
     def _progress(self, pipe: pl.Pipeline) -> Progress:
         seconds = time.perf_counter() - self._started
@@ -123,7 +124,7 @@ class Training:
             ("mean_return", "mean_length", "steps_per_second", "policy_lag"),
         )
         row = vars(self._progress(pipe)) | {name: getattr(stats, name) for name in names}
-        return row | {name: value.item() for name, value in metrics.items()}
+        return row | {name: value.detach().float().mean().item() for name, value in metrics.items()}
 
 
 @contextmanager
