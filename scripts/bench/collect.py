@@ -1,15 +1,17 @@
 """Steps per second from environments, through a policy, into a replay buffer.
 
 Races this library, its peers, and the ceiling: a bare loop on every core that stores nothing.
-Contestants take turns, each in a fresh process, and the median of the rounds is shown.
+Contestants take turns, each in a fresh process, and the median of the rounds is shown. A peer
+with under 0.7 of the best peer's rate runs only the first round.
 """
 
 import argparse
 import json
 import multiprocessing
+import os
 import statistics
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
@@ -19,6 +21,7 @@ from workloads import Workload
 
 WORKLOADS = {
     "cartpole": Workload("CartPole-v1", 32 * CORES),
+    "cartpole-256": Workload("CartPole-v1", 32 * CORES, 256),
     "cheetah": Workload("HalfCheetah-v5", 16 * CORES),
     "images": Workload("Screens", 16 * CORES),
     "pong": Workload("Pong", 8 * CORES),
@@ -33,23 +36,37 @@ WORKLOADS = {
 }
 
 
-def measure(contestant, work: Workload, seconds: float) -> float:
+def measure(contestant, work: Workload, seconds: float, results: Connection) -> None:
     torch.set_num_threads(1)
     with contestant(work) as advance:
         stored = 0
-        while stored < CAPACITY and contestant is not bare_loop:  # the first lap faults pages in
-            stored += advance()
-        return rate(advance, seconds)
+        while stored < CAPACITY and contestant is not bare_loop and not work.native:
+            stored += advance()  # the first lap faults pages in
+        results.send(rate(advance, seconds, warm_up=0.5))
+    os._exit(0)  # TorchRL can deadlock in a finalizer
 
 
 def race(contestants: dict, work: Workload, seconds: float, rounds: int) -> dict[str, float]:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["contestants"])
     rates: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(rounds):
         for name, contestant in contestants.items():
-            copies = CORES if contestant is bare_loop else 1
-            with ProcessPoolExecutor(copies, multiprocessing.get_context("spawn")) as pool:
-                runs = [pool.submit(measure, contestant, work, seconds) for _ in range(copies)]
-                rates[name].append(sum(run.result() for run in runs))
+            results, theirs = context.Pipe(duplex=False)
+            copies = [
+                context.Process(target=measure, args=(contestant, work, seconds, theirs))
+                for _ in range(CORES if contestant is bare_loop else 1)
+            ]
+            for process in copies:
+                process.start()
+            theirs.close()
+            rates[name].append(sum(results.recv() for _ in copies))
+            for process in copies:
+                process.join(10)
+                process.kill()
+        best = max((rates[name][0] for name in contestants if name in PEERS), default=0)
+        out = [name for name in contestants if name in PEERS and rates[name][0] < 0.7 * best]
+        contestants = {name: each for name, each in contestants.items() if name not in out}
     return {name: statistics.median(values) for name, values in rates.items()}
 
 
@@ -57,8 +74,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=" ".join(WORKLOADS))
     parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=list(PEERS))
-    parser.add_argument("--seconds", type=float, default=3)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--options", type=json.loads, default={}, help="for Pipeline, as JSON")
     parser.add_argument("--json", type=Path, help="also write the rates here")
     args = parser.parse_args()
