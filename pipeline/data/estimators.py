@@ -64,16 +64,17 @@ def _estimate(
     steps: tuple[Any, ...], log_ratio: Any, gamma: float, lam: float, rho_max: float, c_max: float
 ) -> tuple[Any, Any]:
     like = steps[1]
-    if isinstance(like, torch.Tensor):
-        precise, as_tensors = like.dtype is torch.float64, True
+    if as_tensors := isinstance(like, torch.Tensor):
+        precise = like.dtype is torch.float64
     else:
         like = np.asarray(like)
-        precise, as_tensors = like.dtype.char not in "ef", False
+        precise = like.dtype.char not in "ef"
     shape, dtypes, arrays = tuple(like.shape), _DTYPES[precise], []
     for i, x in enumerate(steps if log_ratio is None else (*steps, log_ratio)):
-        if isinstance(x, torch.Tensor):
-            x = (x.float() if x.dtype is torch.bfloat16 else x).numpy(force=True)
-        x = np.asarray(x, dtypes[i])
+        try:
+            x = np.asarray(x.numpy() if as_tensors else x, dtypes[i])
+        except (AttributeError, RuntimeError, TypeError):  # it is of another kind, or needs moving
+            x = torch.as_tensor(x).detach().cpu().double().numpy().astype(dtypes[i])
         if x.shape != shape or not shape:
             raise ValueError(
                 f"{_NAMES[i]} has shape {x.shape} and value has {shape}. "
@@ -81,7 +82,9 @@ def _estimate(
             )
         arrays.append(x.ravel())
     ratio = None if log_ratio is None else np.exp(arrays.pop())
-    rates = (number("gamma", gamma, 0, 1), number("lam", lam, 0, 1), rho_max, c_max)
+    if not (type(gamma) is type(lam) is float and 0 <= gamma <= 1 and 0 <= lam <= 1):
+        gamma, lam = number("gamma", gamma, 0, 1), number("lam", lam, 0, 1)
+    rates = (gamma, lam, rho_max, c_max)
     advantage, target = np.empty(shape, dtypes[0]), np.empty(shape, dtypes[0])
     _recurse(tuple(arrays), ratio, rates, shape[0], advantage.ravel(), target.ravel())
     if not as_tensors:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterable
 
 from pipeline.data.errors import WorkerError
 from pipeline.data.spec import Spec
@@ -47,12 +48,12 @@ class Crew:
         """The workers that a rollout does not wait for: in arrival order, those that have left."""
         return list(self._vacant_since) if self.spec.order == "arrival" else []
 
-    def check_vacancies(self, awaited: list[int], waiting_since: float) -> None:
+    def check_vacancies(self, awaited: Iterable[int]) -> None:
         """In strict order nothing can pass a vacant slot, so one that lasts is an error."""
         limit = self.spec.vacancy_timeout
         for slot in awaited if self.spec.order == "strict" else ():
             since = self._vacant_since.get(slot)
-            if since is not None and time.monotonic() - max(since, waiting_since) > limit:
+            if since is not None and time.monotonic() - since > limit:
                 raise WorkerError(
                     f"worker {slot} left, and none has taken its place in {limit:g} s. Start "
                     'another, raise vacancy_timeout, or use order="arrival".'

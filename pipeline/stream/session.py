@@ -58,7 +58,8 @@ class Session:
         self._segments = segments.Reader(spec.prefetch)
         self._sent_version: int | None = None
         self._warned_of: set[str] = set()
-        self._ended: Exception | None = None
+        #: Makes the error that every call now raises. A stored one would keep the stream alive.
+        self._ended: Callable[[], Exception] | None = None
         self._lock = threading.RLock()  # only so that another thread can close
         self._pid = os.getpid()
 
@@ -107,12 +108,12 @@ class Session:
 
     def check_open(self) -> None:
         if self._ended is not None:
-            raise self._ended.with_traceback(None)
+            raise self._ended()
 
     def close(self) -> None:
         if os.getpid() != self._pid:
             return  # a forked copy owns nothing
-        self._ended = RuntimeError("The stream is closed.")
+        self._ended = partial(RuntimeError, "The stream is closed.")
         with self._lock:
             try:
                 if dismissing := self.finished and self.crew.standing:
@@ -137,11 +138,12 @@ class Session:
                         self._link.wait(seconds)
                 return result
             except (WorkerError, Refused) as error:
-                self._ended = error
+                self._ended = partial(type(error), *error.args)
                 raise
             except TimeoutError:
                 raise
             except BaseException:
+                self.check_open()  # a signal handler may have closed it
                 self._link.reconnect()  # Ctrl-C may have cut a message short; ask for it again
                 raise
 
@@ -176,9 +178,9 @@ class Session:
             if stuck and (slot is None or not self.tickets.ready(slot) or slot in wait.awaited()):
                 raise WorkerError(reason)
             if self.spec.order == "arrival" and not (slot is not None and self.tickets.ready(slot)):
-                self._ended = WorkerError(reason)  # others could keep the learner busy for ever
+                self._ended = partial(WorkerError, reason)  # others could keep the learner busy
         if stuck and self._link.welcomed:
-            self.crew.check_vacancies(list(wait.awaited()), wait.since)
+            self.crew.check_vacancies(wait.awaited())
 
     def _check_time(self, wait: Wait[Any]) -> float:
         """How long to sleep before the next attempt."""

@@ -149,10 +149,9 @@ def torchrl(work: Workload) -> Advance:
     from torchrl.collectors import MultiAsyncCollector
     from torchrl.data import LazyTensorStorage, ReplayBuffer
 
-    (key,) = torchrl_env(work).observation_spec.keys()
     collector = MultiAsyncCollector(
         [partial(torchrl_env, work)] * CORES,
-        TensorDictModule(work.make_policy(), [key], ["action"]),
+        TensorDictModule(work.make_policy(), ["observation"], ["action"]),
         frames_per_batch=work.envs // CORES * work.horizon,
     )
     buffer, batches = ReplayBuffer(storage=LazyTensorStorage(CAPACITY)), iter(collector)

@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import os
 import random
 import signal
@@ -134,3 +136,13 @@ def test_cuda_in_the_parent(policy_device):
 def test_a_jupyter_kernel_can_interrupt_and_rerun_a_cell(tmp_path):
     pytest.importorskip("ipykernel")
     assert "Traceback" not in run_python(PROGRAMS / "notebook.py", cwd=tmp_path)
+
+
+def test_a_pipeline_that_is_dropped_stops_even_after_an_error():
+    pipe = pl.Pipeline(Counter, lambda obs: 1 / 0)
+    with contextlib.suppress(pl.WorkerError):
+        next(pipe)
+    children = psutil.Process(pipe.stats().worker_pids[0]).parent().children()
+    del pipe
+    gc.collect()
+    assert len(children) == 3 and not any(map(alive, children))
