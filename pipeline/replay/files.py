@@ -33,7 +33,7 @@ _PIECE_BYTES = 2**24
 _MAX_HEADER_BYTES = 2**22
 _ROW_FIELDS = {"reward": "<f4", "frame": "<i4", "ahead": "<i4", "terminated": "?", "truncated": "?"}
 _DAMAGE = (
-    *(zipfile.BadZipFile, ValueError, TypeError, LookupError),
+    *(zipfile.BadZipFile, msgspec.DecodeError, ValueError, TypeError, LookupError),
     *(EOFError, OverflowError, NotImplementedError, RecursionError),
 )
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**47)]

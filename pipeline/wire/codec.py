@@ -49,7 +49,7 @@ def decode(frames: Sequence[Frame]) -> tuple[Message, Body]:
     try:
         # The first pass allocates nothing, and shows that lists are as long as they claim.
         message: Message = _decoder.decode(_skimmer.decode(frames[0]))
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise BadMessage(f"A header is malformed: {str(error)[:200]!r}.") from None
     if free_form := _FREE_FORM.get(type(message)):
         plain(getattr(message, free_form), free_form)
