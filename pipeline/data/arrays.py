@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.data.kernel import kernel
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID, Part
-from pipeline.data.schema import Columns, Leaf, Schema, as_array, check_names, differences
+from pipeline.data.schema import Columns, as_array, check_names, differences, leaves_of
 from pipeline.data.tree import flatten, rename, show
 
 _SCALARS = {REWARD: np.float32, TERMINATED: np.bool_, TRUNCATED: np.bool_, VALID: np.bool_}
@@ -28,8 +28,8 @@ def part_from_arrays(given: dict[str, Any], after: Part | None) -> Part:
 
     obs = {path: array for path, array in arrays.items() if path[0] == "obs"}
     next_obs = {rename(path, "obs"): x for path, x in arrays.items() if path[0] == "next_obs"}
-    if _kinds(next_obs) != _kinds(obs):
-        different = differences(_kinds(next_obs), _kinds(obs), "obs")
+    if leaves_of(next_obs) != leaves_of(obs):
+        different = differences(leaves_of(next_obs), leaves_of(obs), "obs")
         raise ValueError(f"next_obs must be like obs. In next_obs, {different}.")
     columns: Columns = {
         path: array.reshape(shape).astype(_SCALARS[path], "C") if path in _SCALARS else array.copy()
@@ -53,10 +53,6 @@ def part_from_arrays(given: dict[str, Any], after: Part | None) -> Part:
         moved = [_differs(frames[path][:1], after.frames[path][-1:]) for path in obs]
         part.restarted = np.any(moved, axis=(0, 1))
     return part
-
-
-def _kinds(columns: Columns) -> Schema:
-    return {path: Leaf(array.dtype, array.shape) for path, array in columns.items()}
 
 
 def _differs(a: np.ndarray, b: np.ndarray) -> np.ndarray:

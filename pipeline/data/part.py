@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from pipeline.data.schema import Columns, Leaf, Schema
+from pipeline.data.schema import Columns, Leaf, Schema, leaves_of
 from pipeline.data.tree import Path, rename
 
 OBS: Path = ("obs",)
@@ -16,6 +16,7 @@ TERMINATED: Path = ("terminated",)
 TRUNCATED: Path = ("truncated",)
 VALID: Path = ("valid",)
 CUT: Path = ("cut",)
+STATE: Path = ("state",)
 
 
 @dataclass(eq=False)
@@ -46,13 +47,12 @@ class Part:
     def from_wire(
         cls, arrays: Columns, frame_stack: int | None, worker: int, incarnation: int, sequence: int
     ) -> "Part":
-        frames = {path: array for path, array in arrays.items() if path[0] == "obs"}
-        finals = {path: arrays[rename(path, "final_obs")] for path in frames}
-        columns = {
-            path: array
-            for path, array in arrays.items()
-            if path[0] not in ("obs", "final_obs", "cut")
-        }
+        frames, columns, finals = {}, {}, {}
+        for path, array in arrays.items():
+            if path[0] == "obs":
+                frames[path], finals[path] = array, arrays[rename(path, "final_obs")]
+            elif path[0] not in ("final_obs", "cut"):
+                columns[path] = array
         follows = (incarnation, sequence - 1) if sequence else None
         key = (incarnation, sequence)
         return cls(columns, frames, arrays[CUT], finals, frame_stack, worker, key, follows)
@@ -68,8 +68,7 @@ class Part:
     @cached_property
     def schema(self) -> Schema:
         """One row of each column, with `obs` as a single frame."""
-        arrays = self.frames | self.columns
-        return {path: Leaf(array.dtype, array.shape[2:]) for path, array in arrays.items()}
+        return leaves_of(self.frames | self.columns, skip=2)
 
     @cached_property
     def stacks(self) -> np.ndarray:

@@ -36,6 +36,11 @@ Schema = dict[Path, Leaf]
 Columns = dict[Path, np.ndarray]
 
 
+def leaves_of(columns: Columns, skip: int = 0) -> Schema:
+    """Each array's dtype and shape, without the first `skip` axes."""
+    return {path: Leaf(array.dtype, array.shape[skip:]) for path, array in columns.items()}
+
+
 def as_array(value: Any, path: Path) -> np.ndarray:
     """A tensor, array or number as an array of a dtype that columns can have. It may not copy."""
     try:

@@ -7,14 +7,12 @@ import torch
 from gymnasium import Space
 from gymnasium.vector.utils import batch_space
 
-from pipeline.data.part import ACTION
-from pipeline.data.schema import Columns, Leaf, Schema, as_array, check_names, conform
+from pipeline.data.part import ACTION, STATE
+from pipeline.data.schema import Columns, Leaf, Schema, as_array, check_names, conform, leaves_of
 from pipeline.data.spaces import schema_of
 from pipeline.data.tensors import CPU, aligned_supply
-from pipeline.data.tree import flatten, rename, show, unflatten
+from pipeline.data.tree import Path, flatten, rename, show, unflatten
 from pipeline.policy.versions import LoadedPolicy
-
-_STATE = ("state", "next_state")
 
 
 class Actor:
@@ -36,40 +34,41 @@ class Actor:
         self._no_gradients = torch.inference_mode()
         self._extras: Schema | None = None
         self.recurrent = hasattr(self._policy, "initial_state")
-        stored, info = _STATE if self.recurrent else (), loaded.spec.info or ()
+        stored, info = ("state", "next_state") if self.recurrent else (), loaded.spec.info or ()
         check_names(info, "info", stored)
         self._taken = (*stored, *info)
-        self._state = self._initial_state() if self.recurrent else {}
-        self._states = {path: Leaf(x.dtype, x.shape) for path, x in self._state.items()}
-        self._supplies = {path: aligned_supply(x.shape, x.dtype) for path, x in self._state.items()}
+        initial = self._initial_state() if self.recurrent else {}
+        self._state = {path: array.copy() for path, array in initial.items()}
+        self._states = leaves_of(initial)
+        self._state_leaves = [
+            (path, rename(path, "next_state"), aligned_supply(x.shape, x.dtype))
+            for path, x in self._state.items()
+        ]
 
     def act(self, obs: Columns) -> tuple[Columns, Columns]:
         """The actions, and one step of every other column. The policy may change `obs`."""
         if self._policy is None:
-            return self._conform(flatten(self._sampled.sample(), ("action",)), self._actions), {}
+            return self._conform(self._sampled.sample(), ACTION, self._actions, self._owner), {}
         inputs = [to_tensors(obs, self._device)]
         if self.recurrent:
             inputs.append(to_tensors(self._copy_of_state(), self._device))
         with self._no_gradients:
             output = self._call(*inputs)
-        if type(output) is torch.Tensor and self._extras == {} and not self.recurrent:
-            action = output.numpy(force=True)  # the usual case needs no more than a glance
-            if (action.dtype, action.shape) == self._actions.get(ACTION):
-                return {ACTION: action}, {}
-        action, extras, state = self._split(output)
+        plain = type(output) is torch.Tensor and not self.recurrent
+        action, extras, state = (output, {}, None) if plain else self._split(output)
 
-        columns = flatten(extras) if extras else {}
         if self._extras is None:
             check_names(extras, "The policy", self._taken)
-            self._extras = {path: self._leaf(value, path) for path, value in columns.items()}
-        if columns or self._extras:
-            columns = self._conform(columns, self._extras, "its first call")
+            self._extras = leaves_of({p: self._batch(x, p) for p, x in flatten(extras).items()})
+        columns = {}
+        if extras or self._extras:
+            columns = self._conform(extras, (), self._extras, "its first call")
         if self.recurrent:
-            after = self._conform(_flatten_state(state), self._states, "initial_state")
-            for path, array in after.items():
-                columns[path], self._state[path] = self._state[path], array.copy()
-                columns[rename(path, "next_state")] = array
-        return self._conform(flatten(action, ACTION), self._actions, self._owner), columns
+            after = self._conform(state, STATE, self._states, "initial_state")
+            for path, next_path, _ in self._state_leaves:
+                columns[path], columns[next_path] = self._state[path], after[path]
+                self._state[path] = after[path].copy()
+        return self._conform(action, ACTION, self._actions, self._owner), columns
 
     def forget(self, ended: np.ndarray) -> None:
         """Gives the environments in this mask the initial state."""
@@ -79,41 +78,45 @@ class Actor:
 
     def _copy_of_state(self) -> Columns:
         copies = {}
-        for path, array in self._state.items():
-            copies[path] = next(self._supplies[path])
-            copies[path][...] = array
+        for path, _, supply in self._state_leaves:
+            copy = copies[path] = next(supply)
+            copy[...] = self._state[path]
         return copies
 
     def _initial_state(self) -> Columns:
-        with torch.inference_mode():
-            state = _flatten_state(self._policy.initial_state(self._width))
-        for path, value in state.items():
-            self._leaf(value, path)
-        return {path: as_array(value, path).copy() for path, value in state.items()}
+        with self._no_gradients:
+            state = flatten(_as_tree(self._policy.initial_state(self._width)), STATE)
+        return {path: self._batch(value, path) for path, value in state.items()}
 
     def _split(self, output: Any) -> tuple[Any, dict[str, Any], Any]:
+        """The action, the extras and the state."""
+        paired = isinstance(output, tuple) and len(output) > 1 and isinstance(output[1], dict)
         if self.recurrent:
-            if not (isinstance(output, tuple) and len(output) == 3 and isinstance(output[1], dict)):
+            if not (paired and len(output) == 3):
                 raise TypeError("A policy with initial_state must return (action, extras, state).")
-            return output
-        paired = isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], dict)
+            return output[0], output[1], _as_tree(output[2])
+        if not (paired and len(output) == 2):
+            return output, {}, None
         # The action of a Tuple(..., Dict) space looks like such a pair.
-        if paired and (
-            len(self._actions) == 1 or flatten(output, ("action",)).keys() != self._actions.keys()
-        ):
-            return output[0], output[1], None
-        return output, {}, None
+        if len(self._actions) > 1 and flatten(output, ACTION).keys() == self._actions.keys():
+            return output, {}, None
+        return output[0], output[1], None
 
-    def _leaf(self, value: Any, path: tuple[str | int, ...]) -> Leaf:
+    def _batch(self, value: Any, path: Path) -> np.ndarray:
         array = as_array(value, path)
         if array.shape[:1] != (self._width,):
             raise ValueError(
                 f"The policy's {show(path)} has shape {array.shape}, but its first axis must be "
                 f"the batch of {self._width}."
             )
-        return Leaf(array.dtype, array.shape)
+        return array
 
-    def _conform(self, values: dict[Any, Any], schema: Schema, owner: str = "its space") -> Columns:
+    def _conform(self, tree: Any, root: Path, schema: Schema, owner: str) -> Columns:
+        if type(tree) is torch.Tensor:  # the usual case needs no more than a glance
+            array = as_array(tree, root)
+            if (array.dtype, array.shape) == schema.get(root):
+                return {root: array}
+        values = flatten(tree, root)
         if values.keys() != schema.keys():
             raise ValueError(
                 f"The policy returned {', '.join(map(show, values)) or 'no extras'}, but {owner} "
@@ -139,5 +142,5 @@ def to_tensors(columns: Columns, device: torch.device) -> Any:
     return unflatten(tensors, depth=1)
 
 
-def _flatten_state(state: Any) -> dict[Any, Any]:
-    return flatten(tuple(state) if isinstance(state, list) else state, ("state",))
+def _as_tree(state: Any) -> Any:
+    return tuple(state) if isinstance(state, list) else state

@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.data.errors import BadMessage
 from pipeline.data.schema import DTYPE_NAMES, DTYPES, Columns, Leaf, Schema
-from pipeline.data.tree import is_tree, rename, show
+from pipeline.data.tree import Path, is_tree, rename, show
 from pipeline.wire.codec import MAX_CHUNK_BYTES, MAX_NESTING, Body, check_size
 from pipeline.wire.messages import Answer, Layout
 
@@ -21,17 +21,13 @@ _REQUIRED = {
 }
 
 
-def layout_of(columns: Columns) -> Layout:
-    return tuple((path, DTYPE_NAMES[x.dtype], x.shape) for path, x in columns.items())
-
-
 def pack(columns: Columns) -> tuple[Layout, Body]:
-    layout = layout_of(columns)
-    offsets(layout)
-    pieces = []
-    for array in columns.values():
+    layout, pieces = [], []
+    for path, array in columns.items():
+        layout.append((path, DTYPE_NAMES[array.dtype], array.shape))
         pieces += [np.ascontiguousarray(array), _PADDING[: -array.nbytes % 8]]
-    return layout, [b"".join(pieces)]  # type: ignore[arg-type]
+    size_of(described := tuple(layout))
+    return described, [b"".join(pieces)]  # type: ignore[arg-type]
 
 
 def unpack(layout: Layout, body: Body) -> Columns:
@@ -45,34 +41,37 @@ def join(body: Body) -> np.ndarray:
 
 
 def allocate(layout: Layout) -> Columns:
-    offsets(layout)
-    return {path: np.empty(shape, DTYPES[dtype]) for path, dtype, shape in layout}
+    return {path: np.empty(shape, dtype) for path, shape, dtype, _ in _places(layout)[0]}
 
 
 def views(layout: Layout, memory: np.ndarray) -> Columns:
     """The columns that `layout` places in `memory`. Of two with one name, the later counts."""
-    return {
-        path: np.ndarray(shape, DTYPES[dtype], memory, start)
-        for (path, dtype, shape), start in zip(layout, offsets(layout), strict=False)
-    }
+    data, (places, _) = memory.data, _places(layout)
+    return {path: np.ndarray(shape, dtype, data, start) for path, shape, dtype, start in places}
+
+
+def size_of(layout: Layout) -> int:
+    """The bytes that these columns take. Raises `BadMessage` if they are impossible."""
+    return _places(layout)[1]
 
 
 @lru_cache(maxsize=256)
-def offsets(layout: Layout) -> tuple[int, ...]:
-    """Where each column starts and, last, where they end."""
-    starts = [0]
+def _places(layout: Layout) -> tuple[list[tuple[Path, tuple[int, ...], np.dtype, int]], int]:
+    """Each column with its start, and where the last ends."""
+    places, end = [], 0
     for path, dtype, shape in layout:
         if dtype not in DTYPES or not 0 < len(path) <= MAX_NESTING or len(shape) > MAX_NESTING:
             raise BadMessage(f"The column {path!r:.80} has an impossible path, dtype or shape.")
         check_size(f"The column {path!r:.80}", math.prod(filter(None, shape)), MAX_CHUNK_BYTES)
+        places.append((path, shape, DTYPES[dtype], end))
         size = math.prod(shape) * DTYPES[dtype].itemsize
-        starts.append(starts[-1] + size + -size % 8)
-    check_size("A chunk", starts[-1], MAX_CHUNK_BYTES)
-    return tuple(starts)
+        end += size + -size % 8
+    check_size("A chunk", end, MAX_CHUNK_BYTES)
+    return places, end
 
 
 def check_fit(layout: Layout, body: Body) -> None:
-    size, needed = sum(map(len, body)), offsets(layout)[-1]
+    size, needed = sum(map(len, body)), size_of(layout)
     if size != needed:
         raise BadMessage(f"A body has {size:,} bytes, but its columns need {needed:,}.")
 
@@ -88,7 +87,7 @@ def chunk_schema(layout: Layout, horizon: int | None, frame_stack: int | None) -
 
     `horizon` is None for an evaluation, which has any length and may hold only rewards and flags.
     """
-    offsets(layout)
+    size_of(layout)
     columns = {path: (dtype, shape) for path, dtype, shape in layout}
     rows = columns.get(("reward",), ("", ()))[1]
     if len(rows) != 2 or 0 in rows or horizon not in (None, rows[0]):

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from pipeline.data.schema import Columns
-from pipeline.wire.layout import offsets, views
+from pipeline.wire.layout import size_of, views
 from pipeline.wire.messages import Handle, Layout, Ticket
 
 #: Smaller columns are quicker to send than to share.
@@ -72,7 +72,7 @@ class Writer:
             self._drop(self._segments[0])
 
     def _create(self, layout: Layout, ticket: Ticket) -> _Segment:
-        serial, size = next(_serials), _HEADER + offsets(layout)[-1]
+        serial, size = next(_serials), _HEADER + size_of(layout)
         fd = os.memfd_create(_name(ticket.run, serial), os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
             os.posix_fallocate(fd, 0, size)
@@ -104,7 +104,7 @@ class Reader:
         """
         if handle.host != host():
             return None
-        size, key = _HEADER + offsets(handle.layout)[-1], (run, handle.pid, handle.serial)
+        size, key = _HEADER + size_of(handle.layout), (run, handle.pid, handle.serial)
         mapped = self._mapped.setdefault(worker, OrderedDict())
         path, name = f"/proc/{handle.pid}/fd/{handle.fd}", _name(run, handle.serial)
         try:

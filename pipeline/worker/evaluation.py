@@ -35,13 +35,13 @@ def evaluate(code: UserCode, job: Job, seed: int) -> tuple[Columns, tuple[str, .
         count = min(job.episodes, spec.envs_per_worker)
         envs = stack.enter_context(open_envs(spec, count, code.pulse, render=bool(job.video)))
         envs.configure(code.settings)
-        runner = Runner(envs, loaded, spec.frame_stack, seed, Use.EVALUATING, (job.worker, 0))
+        runner = Runner(envs, loaded, seed, Use.EVALUATING, (job.worker, 0))
         count = envs.width // envs.agents
         remaining = job.episodes // count + (np.arange(count) < job.episodes % count)
 
         video: Columns = {}
         with _filming(envs, job.video, video) as film:
-            layout = runner.layout(spec.horizon)
+            layout = runner.layout()
             tape, t, outcomes = runner.begin(allocate(layout)), 0, []
             while remaining.any():
                 if t == tape.steps and job.rows:

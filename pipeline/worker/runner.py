@@ -19,14 +19,9 @@ class Runner:
     """One unbroken stretch of experience, from a seeded reset onwards."""
 
     def __init__(
-        self,
-        envs: Envs,
-        loaded: LoadedPolicy,
-        frame_stack: int | None,
-        seed: int,
-        use: Use,
-        key: tuple[int, ...],
+        self, envs: Envs, loaded: LoadedPolicy, seed: int, use: Use, key: tuple[int, ...]
     ) -> None:
+        frame_stack = loaded.spec.frame_stack
         own, sampling, *env_seeds = seeds(seed, use, *key, n=2 + envs.width)
         seed_globals(own, loaded.device)
         self._envs, self._loaded, self._frame_stack = envs, loaded, frame_stack
@@ -38,22 +33,27 @@ class Runner:
             if frame_stack
         }
         self._schema = envs.obs_schema | OUTCOMES
-        self.seconds = {"environment": 0.0, "policy": 0.0}
+        self._layout: Layout | None = None
+        #: Seconds spent on the latest tape.
+        self.acting = self.stepping = 0.0
 
-    def layout(self, steps: int) -> Layout:
+    def layout(self) -> Layout:
         """The storage for a tape. It includes the policy's columns once they are known."""
-        width, frames = self._envs.width, steps + (self._frame_stack or 1)
-        return tuple(
-            (path, DTYPE_NAMES[dtype], (frames if path[0] == "obs" else steps, width, *shape))
-            for path, (dtype, shape) in self._schema.items()
-        )
+        if self._layout is None:
+            steps, width = self._loaded.spec.horizon, self._envs.width
+            frames = steps + (self._frame_stack or 1)
+            self._layout = tuple(
+                (path, DTYPE_NAMES[dtype], (frames if path[0] == "obs" else steps, width, *shape))
+                for path, (dtype, shape) in self._schema.items()
+            )
+        return self._layout
 
     def begin(self, storage: Columns) -> Tape:
         tape = Tape(storage, self._frame_stack)
         for path, stack in self._stacks.items():
             storage[path][: tape.history] = stack[:, :-1].swapaxes(0, 1)
-        self._record(tape, 0)
-        self.seconds = dict.fromkeys(self.seconds, 0.0)
+        tape.observe(0, self._obs)
+        self.acting = self.stepping = 0.0
         return tape
 
     def step(self, tape: Tape, t: int) -> None:
@@ -63,33 +63,28 @@ class Runner:
         # It is already on the tape, so the policy may keep or change it.
         actions, extras = self._actor.act(self._obs)
         self._obs.clear()  # lets the next observations reuse memory that is still in cache
-        tape.write(t, actions)
-        if extras:
-            tape.write(t, extras)
+        tape.write(t, actions | extras if extras else actions)
         acted = perf_counter()
 
         self._obs = self._envs.step(actions, tape, t)
-        self._record(tape, t + 1)
+        tape.observe(t + 1, self._obs)
         if self._stacks:
             self._push(fresh=tape.columns[CUT][t] | ~tape.columns[VALID][t])
-        if self._actor.recurrent:
+        if self._actor.recurrent and not self._envs.unbroken:
             self._actor.forget(tape.done(t) | ~tape.columns[VALID][t])
-        self.seconds["policy"] += acted - started
-        self.seconds["environment"] += perf_counter() - acted
+        self.acting += acted - started
+        self.stepping += perf_counter() - acted
 
     def finish(self, tape: Tape, steps: int, worker: int) -> Part:
         part = tape.part(steps, worker)
         self._envs.check_actions(part.columns)
-        self._schema = self._schema | part.schema
+        if len(self._schema) < len(tape.frames) + len(tape.columns):
+            self._schema, self._layout = self._schema | part.schema, None
         return part
 
     def ignored(self, settings: Settings) -> tuple[str, ...]:
         """The settings that neither the policy nor an environment has taken."""
         return tuple(settings.keys() - self._loaded.configured - self._envs.configured)
-
-    def _record(self, tape: Tape, t: int) -> None:
-        for path, frame in self._obs.items():
-            tape.frames[path][tape.history + t] = frame
 
     def _push(self, fresh: np.ndarray) -> None:
         for path, stack in self._stacks.items():

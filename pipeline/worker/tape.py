@@ -26,6 +26,10 @@ class Tape:
             storage[path].fill(path == VALID)
         self._finals: dict[Path, list[bytes]] = {path: [] for path in self.frames}
 
+    def observe(self, t: int, obs: Columns) -> None:
+        for path, frame in obs.items():
+            self.frames[path][self.history + t] = frame
+
     def write(self, t: int, values: Columns) -> None:
         """One step of some columns, each of which is allocated when first seen."""
         for path, value in values.items():
@@ -34,12 +38,14 @@ class Tape:
             self.columns[path][t] = value
 
     def end(self, t: int, e: int, terminated: object, truncated: object, last: Columns) -> None:
-        """Ends an episode whose last observation will not be the next row's. Call in row order."""
-        self.columns[TERMINATED][t, e] = bool(terminated)
-        self.columns[TRUNCATED][t, e] = bool(truncated)
+        """Cuts an episode, whose last observation is row `e` of `last`. Call in row order."""
+        if terminated:
+            self.columns[TERMINATED][t, e] = True
+        if truncated:
+            self.columns[TRUNCATED][t, e] = True
         self.columns[CUT][t, e] = True
-        for path, array in last.items():
-            self._finals[path].append(array.tobytes())
+        for path, pieces in self._finals.items():
+            pieces.append(last[path][e].tobytes())
 
     def done(self, t: int) -> np.ndarray:
         return np.asarray(self.columns[TERMINATED][t] | self.columns[TRUNCATED][t])
@@ -54,8 +60,10 @@ class Tape:
 
     def part(self, steps: int, worker: int) -> Part:
         """The first `steps` rows."""
-        columns = {path: array[:steps] for path, array in self.columns.items()}
-        frames = {path: array[: self.history + steps + 1] for path, array in self.frames.items()}
+        columns, frames = dict(self.columns), self.frames
+        if steps < self.steps:
+            columns = {path: array[:steps] for path, array in columns.items()}
+            frames = {path: array[: self.history + steps + 1] for path, array in frames.items()}
         finals = {}
         for path, pieces in self._finals.items():
             like = frames[path]

@@ -13,7 +13,7 @@ from pipeline.policy.versions import LoadedPolicy
 from pipeline.wire import segments
 from pipeline.wire.codec import Body
 from pipeline.wire.component import Component
-from pipeline.wire.layout import allocate, join, offsets, pack
+from pipeline.wire.layout import allocate, join, pack, size_of
 from pipeline.wire.link import new_token
 from pipeline.wire.messages import Handle, Job, Message, Ticket, Weights
 from pipeline.worker.envs.base import Envs
@@ -87,12 +87,13 @@ class _Run:
     def _roll_out(self, ticket: Ticket) -> Reply:
         spec, waited = self._spec, perf_counter() - self._rested
         loaded = self._prepare(ticket)
-        shared, storage = self._storage(ticket)
-        tape = self._runner.begin(storage)
+        runner, (shared, storage) = self._runner, self._storage(ticket)
+        tape = runner.begin(storage)
         for t in range(spec.horizon):
-            self._runner.step(tape, t)
-        part = self._runner.finish(tape, spec.horizon, ticket.worker)
-        columns, seconds = part.to_wire(), self._runner.seconds | {"waiting": waited}
+            runner.step(tape, t)
+        part = runner.finish(tape, spec.horizon, ticket.worker)
+        columns = part.to_wire()
+        seconds = {"environment": runner.stepping, "policy": runner.acting, "waiting": waited}
         if shared:
             columns = {path: array for path, array in columns.items() if path not in storage}
         if spec.enrichments and not spec.enrichers:
@@ -102,7 +103,7 @@ class _Run:
         layout, body = pack(columns)
         answer = ticket.answer(layout=layout, shared=shared, seconds=seconds)
         answer.incarnation, answer.sequence = self._incarnation, self._sequence
-        answer.ignored = self._runner.ignored(self._code.settings)
+        answer.ignored = runner.ignored(self._code.settings)
         self._sequence += 1
         self._rested = perf_counter()
         return answer, body
@@ -120,19 +121,14 @@ class _Run:
             )
         self._envs.configure(code.settings)
         if ticket.epoch != self._epoch:
-            self._runner = Runner(
-                self._envs, loaded, spec.frame_stack, ticket.seed, Use.ACTING, key
-            )
+            self._runner = Runner(self._envs, loaded, ticket.seed, Use.ACTING, key)
             self._epoch, self._incarnation, self._sequence = ticket.epoch, new_token(), 0
         return loaded
 
     def _storage(self, ticket: Ticket) -> tuple[Handle | None, Columns]:
         """Room for a chunk: shared with the learner if it is large and the learner is near."""
-        layout = self._runner.layout(self._spec.horizon)
-        if (
-            offsets(layout)[-1] >= segments.MIN_BYTES
-            and ticket.host
-            and ticket.host == segments.host()
-        ):
+        layout = self._runner.layout()
+        near = ticket.host and ticket.host == segments.host()
+        if near and size_of(layout) >= segments.MIN_BYTES:
             return self._segments.take(layout, ticket)
         return None, allocate(layout)

@@ -41,7 +41,7 @@ def measure(contestant, work: Workload, seconds: float, results: Connection) -> 
     torch.set_num_threads(1)
     with contestant(work) as advance:
         stored = 0
-        while stored < CAPACITY and contestant is not bare_loop and not work.native:
+        while stored < CAPACITY and contestant is not bare_loop:
             stored += advance()  # the first lap faults pages in
         results.send(rate(advance, seconds, warm_up=0.5))
     os._exit(0)  # TorchRL can deadlock in a finalizer

@@ -44,7 +44,7 @@ def nested(depth):
         (lambda: codec.encode(m.Answer(1, 1, 1), [bytes(2**24)] * 257), "chunk would take"),
         (lambda: codec.encode(m.Weights(1, 1), [bytes(2**24)] * 1025), "weights would take"),
         (lambda: layout.allocate(((("obs",), "float64", (2**15, 2**15)),)), "chunk would take"),
-        (lambda: layout.offsets(((("obs",), "object", (1,)),)), "impossible"),
+        (lambda: layout.size_of(((("obs",), "object", (1,)),)), "impossible"),
     ],
 )
 def test_limits(attempt, message):

@@ -90,12 +90,17 @@ class Chatty(Counter):
         return *result, info
 
 
-def vector(mode, kind=SyncVectorEnv):
-    return lambda: kind([partial(Chatty, 3)] * 2, autoreset_mode=mode)
+def vector(mode, kind=SyncVectorEnv, wrap=lambda env: env):
+    return lambda: kind([lambda: wrap(Chatty(3))] * 2, autoreset_mode=mode)
+
+
+def copying(env):
+    return gym.wrappers.TransformObservation(env, np.copy, None)
 
 
 ENGINES = {"plain": partial(Chatty, 3), **{mode.name: vector(mode) for mode in AutoresetMode}}
 ENGINES["async"] = vector(AutoresetMode.NEXT_STEP, kind=AsyncVectorEnv)
+ENGINES["async same step"] = vector(AutoresetMode.SAME_STEP, AsyncVectorEnv, copying)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -242,6 +247,7 @@ class Wordy(Counter):
         (Counter, lambda obs: (obs[:, 0], {"reward": obs}), "'reward', but that name is taken"),
         (Counter, lambda obs: (obs[:, 0], {"v": obs[0]}), "first axis must be the batch of 2"),
         (lambda: 42, None, "env returned"),
+        (vector(AutoresetMode.SAME_STEP, AsyncVectorEnv), None, "returns the same array each"),
     ],
 )
 def test_what_does_not_fit_is_refused_with_its_cause(env, policy, message):

@@ -56,7 +56,8 @@ class AgentEnvs(Envs):
                         self._put_info(infos, e, info.get(name, {}))
                         if terminated[name] or truncated[name] or name not in env.agents:
                             cut_short = truncated[name] or not terminated[name]
-                            tape.end(t, e, terminated[name], cut_short, self._leaves(obs[name]))
+                            self._put(self._obs, e, obs[name])
+                            tape.end(t, e, terminated[name], cut_short, self._obs)
                     if name in env.agents:
                         self._put(self._obs, e, obs[name])
                 self._finished[i] = not env.agents

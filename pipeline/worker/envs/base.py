@@ -11,7 +11,7 @@ from pipeline.data.part import ACTION
 from pipeline.data.schema import Columns, Leaf, Schema, as_array, conform
 from pipeline.data.spaces import leaf_spaces, schema_of
 from pipeline.data.tensors import aligned_supply
-from pipeline.data.tree import Path, show, unflatten
+from pipeline.data.tree import show, unflatten
 from pipeline.policy.pulse import ENV, Pulse
 from pipeline.policy.versions import Settings, configure
 from pipeline.worker.tape import Tape
@@ -22,6 +22,8 @@ class Envs(ABC):
 
     #: Columns for each environment.
     agents = 1
+    #: Whether the last step is known to have ended no episode and left no row invalid.
+    unbroken = False
 
     def __init__(
         self,
@@ -35,6 +37,7 @@ class Envs(ABC):
         self.envs, self.width, self.pulse = envs, width, pulse
         self.action_space = action_space
         self.obs_schema: Schema = schema_of(observation_space, "obs")
+        self._obs_leaves = [(path, path[1:], *leaf) for path, leaf in self.obs_schema.items()]
         self._action_spaces = leaf_spaces(action_space, ("action",))
         self._supplies = [
             (path, aligned_supply((width, *shape), dtype))
@@ -79,7 +82,8 @@ class Envs(ABC):
         for path, space in self._action_spaces.items():
             action = columns[path]
             if isinstance(space, spaces.Discrete):
-                inside = space.start <= action.min() and action.max() - space.start < space.n
+                start = int(space.start)
+                inside = start <= int(action.min()) and int(action.max()) < start + int(space.n)
             elif isinstance(space, spaces.MultiDiscrete):
                 inside = ((space.start <= action) & (action - space.start < space.nvec)).all()
             else:
@@ -96,18 +100,20 @@ class Envs(ABC):
             batch[path] = next(supply)
         return batch
 
-    def _leaves(self, obs: Any, batch: tuple[int, ...] = ()) -> Columns:
-        """An observation's arrays, checked against its space."""
-        leaves = {}
-        for path, leaf in self.obs_schema.items():
-            x, shape = _pick(obs, path), batch + leaf.shape
-            fits = type(x) is np.ndarray and x.shape == shape and x.dtype is leaf.dtype
-            leaves[path] = x if fits else conform(x, Leaf(leaf.dtype, shape), path)
-        return leaves
-
-    def _put(self, batch: Columns, e: int, obs: Any) -> None:
-        for path, array in self._leaves(obs).items():
-            batch[path][e] = array
+    def _put(self, batch: Columns, where: Any, obs: Any, leading: tuple[int, ...] = ()) -> None:
+        """Copies an observation into `batch` at an index, if it fits its space."""
+        for path, keys, dtype, shape in self._obs_leaves:
+            x, shape = obs, leading + shape
+            try:
+                for key in keys:
+                    x = x[key]
+            except (LookupError, TypeError):
+                raise ValueError(
+                    f"The observation lacks {show(path)}, which its space has."
+                ) from None
+            if not (type(x) is np.ndarray and x.shape == shape and x.dtype is dtype):
+                x = conform(x, Leaf(dtype, shape), path)
+            batch[path][where] = x
 
     def _blank_info(self) -> Columns:
         return {
@@ -155,12 +161,3 @@ def find_method(env: Any, name: str) -> Callable[..., Any] | None:
             return method  # type: ignore[no-any-return]
         env = vars(env).get("env") if hasattr(env, "__dict__") else None
     return None
-
-
-def _pick(obs: Any, path: Path) -> Any:
-    try:
-        for key in path[1:]:
-            obs = obs[key]
-    except (LookupError, TypeError):
-        raise ValueError(f"The observation lacks {show(path)}, which its space has.") from None
-    return obs

@@ -52,6 +52,7 @@ class SingleEnvs(Envs):
         dtype, shape = self.obs_schema.get(OBS, (None, None))
         each, deadlines = self._each(actions), self._deadlines
         now = self._clock = self._clock + 1
+        self.unbroken = True
         with self.pulse:
             for e, step in enumerate(self._steps):
                 cells[ENV] = e
@@ -60,8 +61,9 @@ class SingleEnvs(Envs):
                 if infos:
                     self._put_info(infos, e, info)
                 if terminated or truncated or deadlines[e] <= now:
-                    tape.end(t, e, terminated, truncated or deadlines[e] <= now, self._leaves(obs))
-                    deadlines[e] = now + self._limits[e]
+                    self._put(batch, e, obs)
+                    tape.end(t, e, terminated, truncated or deadlines[e] <= now, batch)
+                    deadlines[e], self.unbroken = now + self._limits[e], False
                     cells[CALLS] += 2
                     obs = self.envs[e].reset()[0]
                 if type(obs) is ndarray and obs.shape == shape and obs.dtype is dtype:

@@ -11,6 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID
 from pipeline.data.schema import Columns, Leaf, as_array, conform
+from pipeline.data.tree import flatten
 from pipeline.policy.pulse import Pulse
 from pipeline.policy.versions import Settings, configure, taken_by
 from pipeline.worker.envs.base import Envs, find_method
@@ -24,13 +25,23 @@ class _KeepLastObservation(Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        return (
-            deepcopy(obs) if terminated or truncated else obs,
-            reward,
-            terminated,
-            truncated,
-            info,
-        )
+        if terminated or truncated:
+            obs = deepcopy(obs)
+        return obs, reward, terminated, truncated, info
+
+
+def _protect_last_observations(env: Any) -> None:
+    if isinstance(env, SyncVectorEnv):
+        env.envs[:] = map(_KeepLastObservation, env.envs)
+    elif isinstance(env, AsyncVectorEnv):  # its environments are out of reach, so try a twin
+        with closing(env.env_fns[0]()) as twin:
+            first, second = (flatten(twin.reset()[0]).values() for _ in range(2))
+        if any(map(np.may_share_memory, first, second)):
+            raise ValueError(
+                "reset returns the same array each time, so in same-step mode AsyncVectorEnv "
+                "overwrites every episode's last observation. Return a copy, or use another "
+                "autoreset_mode."
+            )
 
 
 class VectorEnvs(Envs):
@@ -41,8 +52,8 @@ class VectorEnvs(Envs):
         # ale-py writes its mode into a metadata dict that all vector envs share.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
-        if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
-            env.unwrapped.envs[:] = map(_KeepLastObservation, env.unwrapped.envs)
+        if self._mode is AutoresetMode.SAME_STEP:
+            _protect_last_observations(env.unwrapped)
         self._sample_configure: Any = None
         self._is_pool = type(env).__name__.endswith("EnvPool")
         if self._is_pool and env.is_async:
@@ -81,16 +92,18 @@ class VectorEnvs(Envs):
             return batch
 
         done = tape.done(t)
+        self.unbroken = not done.any()
+        if self.unbroken:
+            return batch
+        last = self._blank() if self._mode is AutoresetMode.SAME_STEP else batch
         for e in done.nonzero()[0].tolist():
-            if self._mode is AutoresetMode.SAME_STEP:
-                last = self._leaves(info["final_obs"][e])
-            else:
-                last = {path: array[e] for path, array in batch.items()}
+            if last is not batch:
+                self._put(last, e, info["final_obs"][e])
             tape.end(t, e, tape.columns[TERMINATED][t, e], tape.columns[TRUNCATED][t, e], last)
-        if self._mode is AutoresetMode.DISABLED and done.any():
+        if self._mode is AutoresetMode.DISABLED:
             with self.pulse:
                 obs = env.reset(options={"reset_mask": done.copy()})[0]
-            for path, array in self._leaves(obs, (self.width,)).items():
+            for path, array in self._copy(obs).items():
                 batch[path][done] = array[done]
         return batch
 
@@ -115,8 +128,7 @@ class VectorEnvs(Envs):
 
     def _copy(self, obs: Any) -> Columns:
         batch = self._blank()
-        for path, array in self._leaves(obs, (self.width,)).items():
-            batch[path][...] = array
+        self._put(batch, ..., obs, (self.width,))
         return batch
 
     def _info_columns(self, info: Mapping[str, Any]) -> Columns:
