@@ -38,9 +38,9 @@ class Descent(nn.Module):
         self.register_buffer("steps", self.weights.new_zeros(()))
 
     def step(self, loss: Tensor) -> None:
-        gradient = torch.cat([g.reshape(-1) for g in torch.autograd.grad(loss, self.inputs)])
+        gradient = torch.cat([g.ravel() for g in torch.autograd.grad(loss, self.inputs)])
         if self.max_norm is not None:
-            gradient /= (gradient.norm() / self.max_norm).clamp(min=1)
+            gradient /= (torch.linalg.vector_norm(gradient) / self.max_norm).clamp_(min=1)
         adam(
             [self.weights], [gradient], [self.mean], [self.square], [], [self.steps],
             fused=True, lr=self.lr, beta1=0.9, beta2=0.999, eps=self.eps,

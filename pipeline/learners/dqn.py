@@ -12,7 +12,8 @@ from torch import Tensor, nn
 import pipeline as pl
 from pipeline.learners.common import Learner, Metrics, OffPolicySettings, Task, changed, setting
 from pipeline.learners.descent import Descent
-from pipeline.learners.networks import encoder, mlp
+from pipeline.learners.encoders import encoder
+from pipeline.learners.mlp import MLP
 
 _PUBLISH_EVERY = 16  # gradient steps
 
@@ -43,7 +44,7 @@ class QNetwork(nn.Module):
             raise ValueError(f"DQN needs Discrete actions, not {task.actions}. Try PPO or SAC.")
         self.first, self.epsilon = int(task.actions.start), 1.0
         self.encoder = encoder(task.observations)
-        self.head = mlp(self.encoder.width, hidden, hidden, int(task.actions.n), activation=nn.ReLU)
+        self.head = MLP(self.encoder.width, hidden, hidden, int(task.actions.n), activation=nn.ReLU)
 
     def configure(self, epsilon: float = 0.0, greedy: bool = False) -> None:
         self.epsilon = 0.0 if greedy else epsilon

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 import pipeline as pl
 from pipeline.learners.common import Learner, Metrics, Settings, Task, changed, setting
 from pipeline.learners.descent import Descent
-from pipeline.learners.networks import Tanh, encoder, mlp
+from pipeline.learners.encoders import encoder
+from pipeline.learners.mlp import MLP
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ class ActorCritic(nn.Module):
         outputs = spaces.flatdim(task.actions)
         self.encoder = encoder(task.observations, settings.normalize)
         sizes = self.encoder.width, settings.hidden, settings.hidden
-        self.actor = _orthogonal(mlp(*sizes, outputs, activation=Tanh), last_gain=0.01)
-        self.critic = _orthogonal(mlp(*sizes, 1, activation=Tanh), last_gain=1.0)
+        self.actor = _orthogonal(MLP(*sizes, outputs, activation=nn.Tanh), last_gain=0.01)
+        self.critic = _orthogonal(MLP(*sizes, 1, activation=nn.Tanh), last_gain=1.0)
         if self.first is None:
             self.log_std = nn.Parameter(torch.zeros(outputs))
         if settings.normalize:
@@ -68,11 +69,11 @@ class ActorCritic(nn.Module):
             z = (action.reshape(out.shape).float() - out) * (-self.log_std).exp()
             return -0.5 * z.square().sum(1) - self.log_std.sum(), self.log_std.sum
         logits = out.log_softmax(1)
-        chosen = logits.gather(1, (action.long() - self.first)[:, None])[:, 0]
+        chosen = logits.gather(1, (action.long() - self.first).unsqueeze(1)).squeeze(1)
         return chosen, lambda: -(logits.exp() * logits).sum(1).mean()
 
 
-def _orthogonal(network: nn.Sequential, last_gain: float) -> nn.Sequential:
+def _orthogonal(network: MLP, last_gain: float) -> MLP:
     for layer in network:
         if isinstance(layer, nn.Linear):
             nn.init.orthogonal_(layer.weight, last_gain if layer is network[-1] else math.sqrt(2))
@@ -118,14 +119,12 @@ class PPO(Learner):
     def update(self, batch: dict[str, Any]) -> Metrics:
         settings, features = self.settings, self.policy.encoder(batch["obs"])
         log_prob, entropy = self.policy.score(features, batch["action"])
-        with torch.no_grad():
-            # The clipped objective's gradient is advantage * ratio * grad(log_prob), or 0 for a
-            # row whose ratio has already moved past the clip in its advantage's direction.
-            deviation, mean = torch.std_mean(batch["advantage"], correction=0)
-            advantage = (batch["advantage"] - mean) / (deviation + 1e-8)
-            ratio = (log_prob - batch["log_prob"]).exp()
-            free = (ratio - 1) * advantage.sign() <= settings.clip
-            pull = advantage * ratio * free / len(ratio)
+        advantage = nn.functional.layer_norm(batch["advantage"], log_prob.shape, eps=1e-16)
+        # The clipped objective's gradient is advantage * ratio * grad(log_prob), or 0 for a row
+        # whose ratio has already moved past the clip in its advantage's direction.
+        ratio = (log_prob.detach() - batch["log_prob"]).exp_()
+        free = (ratio - 1) * advantage.sign() <= settings.clip
+        pull = advantage * ratio * free / len(ratio)
         value = self.policy.critic(features).squeeze(1)
         value_loss = nn.functional.mse_loss(value, batch["value_target"])
         loss = settings.value_weight * value_loss - pull @ log_prob

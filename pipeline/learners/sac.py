@@ -13,7 +13,8 @@ from torch import Tensor, nn
 import pipeline as pl
 from pipeline.learners.common import Learner, Metrics, OffPolicySettings, Task, changed, setting
 from pipeline.learners.descent import Descent, flatten
-from pipeline.learners.networks import encoder, mlp
+from pipeline.learners.encoders import encoder
+from pipeline.learners.mlp import MLP
 
 _PUBLISH_EVERY = 16  # gradient steps
 _LOG_STD = (-5.0, 2.0)
@@ -47,7 +48,7 @@ class Actor(nn.Module):
             "reach", torch.tensor((space.high - space.low) / 2).float().clamp(1e-8)
         )
         self.encoder = encoder(task.observations)
-        self.head = mlp(
+        self.head = MLP(
             self.encoder.width, hidden, hidden, 2 * self.centre.numel(), activation=nn.ReLU
         )
         self.warming_up, self.greedy = True, False
@@ -77,13 +78,13 @@ class Critics(nn.Module):
         self.encoder = encoder(task.observations)
         inputs = self.encoder.width + spaces.flatdim(task.actions)
         self.twins = nn.ModuleList(
-            mlp(inputs, hidden, hidden, 1, activation=nn.ReLU) for _ in range(2)
+            MLP(inputs, hidden, hidden, 1, activation=nn.ReLU) for _ in range(2)
         )
 
-    def forward(self, obs: Any, action: Tensor) -> Tensor:
+    def forward(self, obs: Any, action: Tensor, frozen: bool = False) -> Tensor:
         """[batch, 2]."""
         inputs = torch.cat([self.encoder(obs), action], 1)
-        return torch.cat([critic(inputs) for critic in self.twins], 1)
+        return torch.cat([critic(inputs, frozen) for critic in self.twins], 1)
 
 
 class SAC(Learner):
@@ -126,7 +127,7 @@ class SAC(Learner):
 
         action, log_prob = policy.sample(batch["obs"])
         entropy = -log_prob.mean()
-        actor_loss = -self.critics(batch["obs"], action).amin(1).mean() - alpha * entropy
+        actor_loss = -self.critics(batch["obs"], action, frozen=True).amin(1).mean() - alpha * entropy
         temperature_loss = log_alpha * (entropy.detach() - self.target_entropy)
         self.actor_optimizer.step(actor_loss + temperature_loss)
         return {"critic_loss": critic_loss, "actor_loss": actor_loss, "temperature": alpha}

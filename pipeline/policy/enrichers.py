@@ -1,6 +1,7 @@
 """The built-in enrichers."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from pipeline.data.checks import number, whole
 from pipeline.data.chunk import Chunk
 from pipeline.data.estimators import gae
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID, Part
-from pipeline.data.tensors import aligned, aligned_copy
+from pipeline.data.tensors import CPU, aligned, aligned_copy
 from pipeline.data.tree import rename
 from pipeline.policy.actor import to_tensors
 
@@ -138,7 +139,7 @@ def _reward(part: Part, policy: Any) -> np.ndarray:
 
 
 def _device(policy: Any) -> torch.device:
-    tensors = (
-        [*policy.parameters(), *policy.buffers()] if isinstance(policy, torch.nn.Module) else []
-    )
-    return tensors[0].device if tensors else torch.device("cpu")
+    if isinstance(policy, torch.nn.Module):
+        for tensor in chain(policy.parameters(), policy.buffers()):
+            return tensor.device
+    return CPU

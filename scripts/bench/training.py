@@ -23,22 +23,24 @@ class Race(NamedTuple):
     options: dict
 
 
+SMALL = Race(
+    "CartPole-v1",
+    100_000,
+    "--envs-per-worker 4 --horizon 32 --batch-size 256 --epochs 20 "
+    "--gamma 0.98 --lam 0.8 --lr 1e-3 --no-normalize",
+    8,
+    {
+        "n_steps": 32,
+        "batch_size": 256,
+        "n_epochs": 20,
+        "gamma": 0.98,
+        "gae_lambda": 0.8,
+        "learning_rate": lambda left: 1e-3 * left,
+    },
+)
 RACES = {
-    "ppo-small": Race(
-        "CartPole-v1",
-        100_000,
-        "--envs-per-worker 4 --horizon 32 --batch-size 256 --epochs 20 "
-        "--gamma 0.98 --lam 0.8 --lr 1e-3 --no-normalize",
-        8,
-        {
-            "n_steps": 32,
-            "batch_size": 256,
-            "n_epochs": 20,
-            "gamma": 0.98,
-            "gae_lambda": 0.8,
-            "learning_rate": lambda left: 1e-3 * left,
-        },
-    ),
+    "ppo-small": SMALL._replace(flags=f"{SMALL.flags} --prefetch 1"),
+    "ppo-small-on-policy": SMALL,
     "ppo-wide": Race(
         "CartPole-v1",
         1_000_000,
@@ -64,13 +66,11 @@ RACES = {
             "gradient_steps": 128,
             "learning_starts": 1000,
             "learning_rate": 2.3e-3,
-        }
-        | {
             "target_update_interval": 10,
             "exploration_fraction": 0.16,
             "exploration_final_eps": 0.04,
-        }
-        | {"policy_kwargs": {"net_arch": [256, 256]}},
+            "policy_kwargs": {"net_arch": [256, 256]},
+        },
     ),
     "sac": Race(
         "Pendulum-v1", 5_000, "--algo sac", 1, {"learning_starts": 1000, "learning_rate": 1e-3}

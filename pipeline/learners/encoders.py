@@ -1,6 +1,5 @@
-"""Networks for any observation space."""
+"""Encoders for any observation space."""
 
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,20 +10,6 @@ from torch import nn
 import pipeline as pl
 
 _SMALLEST_IMAGE = 36  # what the convolutions need; smaller grids are read as vectors
-
-
-def mlp(*sizes: int, activation: type[nn.Module]) -> nn.Sequential:
-    layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), activation())]
-    return nn.Sequential(*layers[:-1])
-
-
-class Tanh(nn.Module):
-    """On large batches, by way of the sigmoid, which can be several times faster on a CPU."""
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if x.numel() < 2**13 or not x.is_cpu:
-            return x.tanh()
-        return (2 * x).sigmoid_().mul(2).sub_(1)
 
 
 class Encoder(nn.Module):

@@ -5,7 +5,7 @@ from gymnasium.vector.utils import batch_space
 import pipeline as pl
 from pipeline.cli.training.tasks import find_task
 from pipeline.data.tree import flatten, unflatten
-from pipeline.learners.networks import Tanh, encoder
+from pipeline.learners.encoders import encoder
 from pipeline.learners.ppo import PPO, PPOSettings
 
 
@@ -38,9 +38,3 @@ def test_atari_gets_a_cnn_that_trains():
     assert first.shape == (16, 4, 8, 8) and not torch.equal(
         first, learner.policy.encoder.layers[0].weight
     )
-
-
-def test_tanh_is_tanh_at_any_size():
-    for size in (9, 99_999):
-        x = torch.linspace(-20, 20, size)
-        torch.testing.assert_close(Tanh()(x), x.tanh())

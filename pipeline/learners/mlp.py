@@ -1,0 +1,70 @@
+"""Multilayer perceptrons that are a single node of autograd's graph.
+
+At these sizes, calling each layer and recording it for autograd takes as long as the arithmetic.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+class MLP(nn.Sequential):
+    """Linear layers of these sizes with an activation between them, for `[batch, size]` inputs."""
+
+    def __init__(self, *sizes: int, activation: type[nn.Tanh | nn.ReLU]) -> None:
+        layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), activation())]
+        super().__init__(*layers[:-1])
+        self.tanh = activation is nn.Tanh
+        self.tensors: list[Tensor] = list(self.parameters())
+
+    def forward(self, x: Tensor, frozen: bool = False) -> Any:
+        """If `frozen`, gradients reach `x` but none are computed for the weights."""
+        if not torch.is_grad_enabled():
+            return _activations(x, self.tensors, self.tanh)[-1]
+        tensors = [tensor.detach() for tensor in self.tensors] if frozen else self.tensors
+        return _Layers.apply(self.tanh, x, *tensors)
+
+
+def _activations(x: Tensor, tensors: Any, tanh: bool) -> list[Tensor]:
+    """The input of each layer, and then the output of the last."""
+    values = [x]
+    for i in range(0, len(tensors), 2):
+        if i and not tanh:
+            x.relu_()
+        elif i and x.is_cpu:  # torch's takes 12 times as long on AMD processors
+            np.tanh(array := x.numpy(), out=array)
+        elif i:
+            x.tanh_()
+        x = nn.functional.linear(x, tensors[i], tensors[i + 1])
+        values.append(x)
+    return values
+
+
+class _Layers(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tanh: bool, x: Tensor, *tensors: Tensor) -> Tensor:
+        *inputs, output = _activations(x, tensors, tanh)
+        ctx.tanh = tanh
+        ctx.save_for_backward(*inputs, *tensors[::2])
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        saved, (_, for_input, for_weights, *_) = ctx.saved_tensors, ctx.needs_input_grad
+        layers = len(saved) // 2
+        gradients: list[Tensor | None] = [None] * len(saved)
+        for i in reversed(range(layers)):
+            x, weight = saved[i], saved[layers + i]
+            if for_weights:  # the first layer is narrow, and then the transposed product is quicker
+                gradients[2 * i] = gradient.t().mm(x) if i else x.t().mm(gradient).t()
+                gradients[2 * i + 1] = gradient.sum(0)
+            if i or for_input:
+                gradient = gradient.mm(weight)
+            if i and ctx.tanh:
+                gradient = torch.ops.aten.tanh_backward.default(gradient, x)
+            elif i:
+                gradient = torch.ops.aten.threshold_backward.default(gradient, x, 0)
+        return None, gradient if for_input else None, *gradients

@@ -1,0 +1,24 @@
+import pytest
+import torch
+from torch import nn
+
+from pipeline.learners.mlp import MLP
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
+def test_values_and_gradients_are_those_of_plain_layers(activation, device):
+    torch.manual_seed(0)
+    mlp = MLP(3, 16, 8, 2, activation=activation).to(device)
+    x = torch.randn(50, 3, device=device, requires_grad=True)
+
+    def results(output, inputs):
+        return output, *torch.autograd.grad(output.square().sum(), inputs)
+
+    inputs = [x, *mlp.parameters()]
+    expected = results(nn.Sequential.forward(mlp, x), inputs)
+    torch.testing.assert_close(results(mlp(x), inputs), expected)
+    torch.testing.assert_close(results(mlp(x.detach()), inputs[1:])[1:], expected[2:])
+    torch.testing.assert_close(results(mlp(x, frozen=True), [x]), expected[:2])
+    assert not mlp(x.detach(), frozen=True).requires_grad
+    with torch.inference_mode():
+        torch.testing.assert_close(mlp(x), expected[0])
