@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from pipeline.data.blocks import aligned, aligned_copy
 from pipeline.data.checks import whole
 from pipeline.data.part import VALID, Part
-from pipeline.data.tensors import aligned, aligned_copy
 from pipeline.data.tree import Path, rename, unflatten
 
 Batch = dict[str, Any]

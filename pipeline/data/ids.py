@@ -24,7 +24,8 @@ def adjacent(earlier: Sequence[int], later: Sequence[int]) -> bool:
 
 
 def join_ids(groups: Sequence[Sequence[int]]) -> Sequence[int]:
-    groups = [ids for ids in groups if len(ids)]
+    if len(groups) > 1:
+        groups = [ids for ids in groups if len(ids)]
     if len(groups) <= 1:
         return groups[0] if groups else range(0)
     if all(adjacent(earlier, later) for earlier, later in pairwise(groups)):

@@ -7,12 +7,10 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
+from pipeline.data.blocks import LINE
+
 # Kernels call these without the first argument, which is numba's own.
 intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
-
-#: Rows between asking for a cache line and using it.
-AHEAD = 24
-LINE = 64
 
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:

@@ -7,10 +7,11 @@ import torch
 from gymnasium import Space
 from gymnasium.vector.utils import batch_space
 
+from pipeline.data.blocks import aligned_supply
 from pipeline.data.part import ACTION, STATE
 from pipeline.data.schema import Columns, Leaf, Schema, as_array, check_names, conform, leaves_of
 from pipeline.data.spaces import schema_of
-from pipeline.data.tensors import CPU, aligned_supply
+from pipeline.data.tensors import CPU
 from pipeline.data.tree import Path, flatten, rename, show, unflatten
 from pipeline.policy.versions import LoadedPolicy
 

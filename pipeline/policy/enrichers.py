@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline.data.blocks import aligned, aligned_copy
 from pipeline.data.checks import number, whole
 from pipeline.data.chunk import Chunk
 from pipeline.data.estimators import gae
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID, Part
-from pipeline.data.tensors import CPU, aligned, aligned_copy
+from pipeline.data.tensors import CPU
 from pipeline.data.tree import rename
 from pipeline.policy.actor import to_tensors
 

@@ -88,6 +88,12 @@ class Courier:
         return batch
 
 
+def free_memory(device: torch.device) -> int:
+    """Of a GPU, counting what torch has cached."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
 def download(tensor: Any) -> Callable[[], Any]:
     """Starts copying a CUDA tensor to the host. The result waits for that copy alone."""
     if not getattr(tensor, "is_cuda", False):

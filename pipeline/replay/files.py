@@ -221,7 +221,7 @@ def _read_store(archive: zipfile.ZipFile, number: int, store: Store, shard: _Sha
         priorities = np.append(
             next(read("priority", "<f8", [(shard.rows,)])), shard.largest_priority
         )
-        store.priority.check(priorities)
+        store.priority.checked(priorities)
         store.tree.values[slots], store.tree.record[0] = priorities[:-1], priorities[-1]
 
     assert store.schema is not None

@@ -193,5 +193,5 @@ def first_outside(ids: np.ndarray, low: int, high: int) -> int:
 
 
 @kernel
-def ids_at(points: np.ndarray, first: int, end: int) -> np.ndarray:
-    return np.minimum(points.astype(np.int64) + first, end - 1)
+def ids_at(points: np.ndarray, scale: float, first: int, end: int) -> np.ndarray:
+    return np.minimum((points * scale).astype(np.int64) + first, end - 1)

@@ -23,6 +23,8 @@ _HUGE = 2**22
 
 
 class Memory:
+    shared = False
+
     def __init__(self) -> None:
         self._threads = threading.Lock()
         self._offset = 0
@@ -65,6 +67,8 @@ class SharedMemory(Memory):
     The lock is the kernel's, so it is released when its holder dies. Pickling sends a handle, which
     can be opened for as long as the sender keeps the original.
     """
+
+    shared = True
 
     def __init__(self, name: str | None = None, path: str | None = None) -> None:
         if not hasattr(os, "memfd_create"):

@@ -1,16 +1,18 @@
 """Several buffers behind the calls of one."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import torch
 
 from pipeline.data.checks import one_of, whole
 from pipeline.data.part import Part
 from pipeline.data.schema import Columns
 from pipeline.replay.buffer import ReplayBuffer
+from pipeline.replay.shards import Shards
 from pipeline.replay.tables import Tensors
-from pipeline.replay.view import concatenate
+from pipeline.replay.view import ID, WEIGHT
 
 _SHARD_BITS = 48
 _MAX_SHARDS = 4096
@@ -56,67 +58,76 @@ class Pool(ReplayBuffer):
         self.drop_every = drop_every if drop_every is None else whole("drop_every", drop_every, 1)
         super().__init__(capacity, **options)
 
-    def _shares(self) -> list[int]:
+    def _build(self, *arguments: Any) -> Shards:
         share, extra = divmod(self.capacity, self.shards)
-        return [share + (i < extra) for i in range(self.shards)]
+        drops = (self.drop_block or 0, self.drop_every or 1)
+        rules = _Rules(self.placement == "balanced", self.evict_block, *drops)
+        return _Several(rules, [share + (i < extra) for i in range(self.shards)], *arguments)
 
     def _options(self) -> dict[str, Any]:
         own = ("shards", "placement", "evict_block", "drop_block", "drop_every")
         return super()._options() | {name: getattr(self, name) for name in own}
 
-    def _place(self, worker: int) -> int:
-        if self.placement == "worker":
-            return worker % self.shards
-        sizes = np.array([len(store.ids) for store in self._stores])
+
+class _Rules(NamedTuple):
+    balanced: bool
+    evict_block: int
+    drop_block: int
+    drop_every: int
+
+
+class _Several(Shards):
+    def __init__(self, rules: _Rules, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._rules = rules
+
+    def place(self, worker: int) -> int:
+        if not self._rules.balanced:
+            return worker % len(self.stores)
+        sizes = np.array([len(store.ids) for store in self.stores])
         odds = 1 / sizes if sizes.all() else sizes == 0
-        return int(self._rng.choice(self.shards, p=odds / odds.sum()))
+        return int(self.rng.choice(len(sizes), p=odds / odds.sum()))
 
-    def _move_steps(self) -> None:
-        self._catch_up()
-        self._step_shard = self._place(0)
-
-    def _append(self, shard: int, part: Part, priorities: np.ndarray | None) -> range:
-        store = self._stores[shard]
+    def append(self, shard: int, part: Part, priorities: np.ndarray | None) -> range:
+        store, rules = self.stores[shard], self._rules
         first = store.ids.start
         ids = store.add(part, priorities)
-        store.drop_oldest(
-            (first - store.ids.start) % self.evict_block
-        )  # the rest of the last block
-        if self.drop_block and self.drop_every:
-            store.drop_oldest(
-                self.drop_block * (ids.stop // self.drop_every - ids.start // self.drop_every)
-            )
-        return self._named(shard, ids)
+        rest_of_block = (first - store.ids.start) % rules.evict_block
+        drops = ids.stop // rules.drop_every - ids.start // rules.drop_every
+        store.drop_oldest(rest_of_block + drops * rules.drop_block)
+        return self.named(shard, ids)
 
-    def _next_id(self, shard: int) -> int:
-        return (shard << _SHARD_BITS) + self._stores[shard].end
-
-    def _named(self, shard: int, ids: range) -> range:
+    def named(self, shard: int, ids: range) -> range:
         return range((shard << _SHARD_BITS) + ids.start, (shard << _SHARD_BITS) + ids.stop)
+
+    def read(self, ids: list[np.ndarray]) -> tuple[Tensors, Columns]:
+        reads = []
+        for shard in [shard for shard, own in enumerate(ids) if len(own)] or [0]:
+            reads.append(self.view.read(self.stores[shard], ids[shard]))
+            reads[-1][1][ID] = ids[shard] + (shard << _SHARD_BITS)
+        gathered, computed = reads[0]
+        return (
+            {path: torch.cat([tensors[path] for tensors, _ in reads]) for path in gathered},
+            {path: np.concatenate([arrays[path] for _, arrays in reads]) for path in computed},
+        )
 
     def _split(self, ids: np.ndarray) -> Iterator[tuple[int, np.ndarray, Any]]:
         shards = ids >> _SHARD_BITS
         for shard in np.unique(shards).tolist():
             places = shards == shard
-            if not 0 <= shard < self.shards:
+            if not 0 <= shard < len(self.stores):
                 raise LookupError(f"The id {ids[places][0]} was never given out.")
             yield shard, ids[places] - (shard << _SHARD_BITS), places
 
-    def _read(self, ids: list[np.ndarray]) -> tuple[Tensors, Columns]:
-        reads: list[tuple[Tensors, Columns]] = []
-        for shard, own in enumerate(ids):
-            if len(own) or not (reads or any(map(len, ids))):
-                reads.append(self._view.read(self._stores[shard], own))
-                reads[-1][1][("id",)] = own + (shard << _SHARD_BITS)
-        return concatenate(reads)
-
-    def _draw(self, points: np.ndarray, masses: list[float]) -> tuple[Tensors, Columns]:
-        points.sort()
+    def _draw(
+        self, points: np.ndarray, scale: float, masses: list[float]
+    ) -> tuple[Tensors, Columns]:
+        points = np.sort(points * scale)
         starts = np.cumsum([0, *masses])
         last = np.flatnonzero(masses)[-1]  # rounding must not push a point into an empty shard
         groups = np.split(points, np.searchsorted(points, starts[1 : last + 1]))
-        found = [self._stores[i].find(own - starts[i]) for i, own in enumerate(groups)]
-        gathered, computed = self._read([ids for ids, _ in found])
+        found = [self.stores[i].find(own - starts[i], 1.0) for i, own in enumerate(groups)]
+        gathered, computed = self.read([ids for ids, _ in found])
         if self.priority:
-            computed[("weight",)] = np.concatenate([mass for _, mass in found])
+            computed[WEIGHT] = np.concatenate([mass for _, mass in found])
         return gathered, computed

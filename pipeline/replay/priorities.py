@@ -30,13 +30,15 @@ class Prioritized:
             raise AttributeError(f"{name} is built into the stored masses; only beta can change.")
         super().__setattr__(name, number(name, value, 0, 100))
 
-    def check(self, values: np.ndarray) -> None:
-        """Refuses priorities, given as float64, that would spoil the sums."""
+    def checked(self, values: np.ndarray) -> np.ndarray:
+        """The values, flat and as float64. Those that would spoil the sums are refused."""
+        values = np.ascontiguousarray(values, np.float64).ravel()
         if (bad := _first_bad(values, self.alpha, self.eps)) >= 0:
             raise ValueError(
                 f"Priority number {bad} is {str(values[bad]).replace('nan', 'NaN (nan)')}, but "
                 "each must be finite and not negative. Nothing was changed."
             )
+        return values
 
     def weights(self, mass: np.ndarray) -> np.ndarray:
         return np.asarray((mass.min() / mass) ** self.beta, np.float32)
@@ -82,9 +84,9 @@ class SumTree:
         self._nodes[:] = 0
         self.set(ids, self.values[ids % len(self.values)], 0)
 
-    def find(self, targets: np.ndarray, first: int) -> tuple[np.ndarray, np.ndarray]:
-        """The ids and masses of the rows at these points of the cumulative mass."""
-        return _find(self._nodes, self._starts, targets, first, len(self.values))
+    def find(self, points: np.ndarray, scale: float, first: int) -> tuple[np.ndarray, np.ndarray]:
+        """The ids and masses of the rows at `points * scale` of the cumulative mass."""
+        return _find(self._nodes, self._starts, points, scale, first, len(self.values))
 
 
 @kernel
@@ -140,9 +142,14 @@ def _set(
 
 @kernel
 def _find(
-    nodes: np.ndarray, starts: np.ndarray, targets: np.ndarray, first: int, capacity: int
+    nodes: np.ndarray,
+    starts: np.ndarray,
+    points: np.ndarray,
+    scale: float,
+    first: int,
+    capacity: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    left, node = targets.copy(), np.zeros(len(targets), np.int64)
+    left, node = points * scale, np.zeros(len(points), np.int64)
     for level in range(len(starts) - 2, -1, -1):
         for i in range(len(node)):
             at = starts[level] + node[i] * _FAN

@@ -8,24 +8,25 @@ from pipeline.data.arrays import part_from_arrays
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID, Part
 from pipeline.data.schema import Columns, Schema, as_array, conform, differences
 from pipeline.data.tree import Path, flatten, rename, unflatten
+from pipeline.replay.shards import Shards
+from pipeline.replay.store import PRIORITY
 from pipeline.replay.tables import row_bytes
 
 _MOST_STEPS, _MOST_BYTES = 256, 2**20
 _OUTCOME = (REWARD, TERMINATED, TRUNCATED)
 
 
-def schema_of_step(step: dict[str, Any]) -> Schema:
-    rows = {path: as_array(leaf, path)[None, None] for path, leaf in flatten(step).items()}
-    return part_from_arrays(unflatten(rows), None).schema
-
-
 class Steps:
-    def __init__(self, schema: Schema) -> None:
-        self.count = 0
-        self.room = max(1, min(_MOST_STEPS, _MOST_BYTES // sum(row_bytes(schema).values())))
-        self._schema = schema
+    """Call `flush` before anything else reads or changes the shards."""
+
+    def __init__(self, shards: Shards, first: dict[str, Any]) -> None:
+        schema = shards.schema or _schema_of(first, shards)
+        shards.admit(schema, None)
+        self._shards, self._shard, self.count = shards, 0, 0
+        fitting = _MOST_BYTES // sum(row_bytes(schema).values())
+        self._room = 1 if shards.memory.shared else max(1, min(_MOST_STEPS, fitting))
         arrays = {
-            p: np.ones((self.room + 1, 1, *shape), dtype) for p, (dtype, shape) in schema.items()
+            p: np.ones((self._room + 1, 1, *shape), dtype) for p, (dtype, shape) in schema.items()
         }
         self._frames = {path: x for path, x in arrays.items() if path[0] == "obs"}
         self._columns = {path: x for path, x in arrays.items() if path[0] != "obs"}
@@ -41,7 +42,34 @@ class Steps:
         self._expected: list[bytes] | None = None
         self._key: object = None
 
-    def check(self, step: dict[str, Any]) -> Columns:
+    def add(self, step: dict[str, Any], reward: float, terminated: bool, truncated: bool) -> range:
+        """The id that the step will have."""
+        shards, values = self._shards, self._checked(step)
+        if shards.priority and PRIORITY in values:
+            shards.priority.checked(values[PRIORITY])
+        if self._expected is None and len(shards.stores) > 1:  # a new episode chooses its shard
+            self.flush()
+            self._shard = shards.place(0)
+        self._append(values, reward, terminated, truncated)
+        end = shards.stores[self._shard].end + self.count
+        if self.count == self._room:
+            self.flush()
+        return shards.named(self._shard, range(end - 1, end))
+
+    def flush(self) -> None:
+        if not self.count:
+            return
+        store, part = self._shards.stores[self._shard], self._part()
+        store.refresh()
+        try:
+            self._shards.append(self._shard, part, store.initial_priorities(part))
+        finally:
+            for frames in self._frames.values():
+                frames[0] = frames[self.count]
+            self.count = 0
+            self._finals.clear()
+
+    def _checked(self, step: dict[str, Any]) -> Columns:
         """A step's arrays, other than its reward and flags, if they fit the schema."""
         values = flatten(step)
         if values.keys() != self._leaves.keys():
@@ -53,11 +81,7 @@ class Steps:
                 values[path] = conform(x, leaf, path, "the buffer")
         return values
 
-    @property
-    def mid_episode(self) -> bool:
-        return self._expected is not None
-
-    def append(self, values: Columns, reward: float, terminated: bool, truncated: bool) -> None:
+    def _append(self, values: Columns, reward: float, terminated: bool, truncated: bool) -> None:
         t = self.count
         if self._expected != [values[path].tobytes() for path in self._frames]:
             if t:
@@ -77,8 +101,7 @@ class Steps:
         self._expected = None if terminated or truncated else expected
         self.count = t + 1
 
-    def part(self) -> Part:
-        """The saved steps. It is valid until `clear`."""
+    def _part(self) -> Part:
         n = self.count
         cut = np.zeros((n, 1), np.bool_)
         finals: dict[Path, np.ndarray] = {}
@@ -92,8 +115,11 @@ class Steps:
         follows, self._key = self._key, object()
         return Part(columns, frames, cut, finals, key=self._key, follows=follows)
 
-    def clear(self) -> None:
-        for frames in self._frames.values():
-            frames[0] = frames[self.count]
-        self.count = 0
-        self._finals.clear()
+
+def _schema_of(step: dict[str, Any], shards: Shards) -> Schema:
+    """Of a buffer's first step. If that is refused, the buffer must stay without a schema."""
+    step = step | {"reward": 0.0, "terminated": False, "truncated": False}
+    rows = {path: as_array(leaf, path)[None, None] for path, leaf in flatten(step).items()}
+    part = part_from_arrays(unflatten(rows), None)
+    shards.stores[0].initial_priorities(part)
+    return part.schema

@@ -12,9 +12,9 @@ from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID, Part
 from pipeline.data.schema import DTYPE_NAMES, DTYPES, Columns, Leaf, Schema, differences
 from pipeline.data.tree import Path
 from pipeline.replay import links
-from pipeline.replay.device import DeviceTable, Uploader
+from pipeline.replay.device import DeviceTable, Uploader, free_memory
 from pipeline.replay.links import END, FIRST, FRAME, FRAMES, ROW
-from pipeline.replay.memory import Memory, SharedMemory, check_room
+from pipeline.replay.memory import Memory, check_room
 from pipeline.replay.priorities import Prioritized, SumTree
 from pipeline.replay.tables import HostTable, Table, row_bytes
 
@@ -58,9 +58,7 @@ class Store:
         self.capacity, self.device, self.priority, self.memory = capacity, device, priority, memory
         self.counters = memory.array((_COUNTERS,), np.int64)
         self._cells = memoryview(self.counters)  # type: ignore[arg-type]
-        self._form = (
-            memory.array((_FORM_BYTES,), np.uint8) if isinstance(memory, SharedMemory) else None
-        )
+        self._form = memory.array((_FORM_BYTES,), np.uint8) if memory.shared else None
         self.rows = memory.array((capacity,), ROW)
         self.tree = SumTree(capacity, priority, memory, largest) if priority else None
         self.uploader = None if device.type == "cpu" else Uploader(device)
@@ -92,12 +90,8 @@ class Store:
         if self.schema is None:
             return total
         frames = max(self.capacity, self._cells[FRAMES])
-        return (
-            total
-            + frames * FRAME.itemsize
-            + self.obs.nbytes(frames)
-            + self.columns.nbytes(self.capacity)
-        )
+        total += frames * FRAME.itemsize + self.obs.nbytes(frames)
+        return total + self.columns.nbytes(self.capacity)
 
     def admit(self, schema: Schema, frame_stack: int | None, stores: int = 1) -> None:
         """Takes on the first schema, if that many such `stores` would fit, and refuses others."""
@@ -117,9 +111,7 @@ class Store:
         """The checked values of a part's `priority` column, if it has one that counts."""
         if self.priority is None or PRIORITY not in part.columns:
             return None
-        values = part.columns[PRIORITY][part.columns[VALID]].astype(np.float64).ravel()
-        self.priority.check(values)
-        return values
+        return self.priority.checked(part.columns[PRIORITY][part.columns[VALID]])
 
     def add(self, part: Part, priorities: np.ndarray | None) -> range:
         """Appends a part whose schema has been admitted."""
@@ -179,11 +171,15 @@ class Store:
             fate = "has been evicted" if 0 <= ids[stray] < self.end else "was never given out"
             raise LookupError(f"The id {ids[stray]} {fate}. The buffer holds {self.ids}.")
 
-    def find(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """The ids at these points of the cumulative mass and, if prioritized, their masses."""
+    def mass(self) -> float:
+        """Of all rows. Without priorities, each has 1."""
+        return self.tree.total if self.tree else float(self._cells[END] - self._cells[FIRST])
+
+    def find(self, points: np.ndarray, scale: float) -> tuple[np.ndarray, np.ndarray | None]:
+        """The ids at `points * scale` of the cumulative mass and, if prioritized, their masses."""
         if self.tree:
-            return self.tree.find(points, self._cells[FIRST])
-        return links.ids_at(points, self._cells[FIRST], self._cells[END]), None
+            return self.tree.find(points, scale, self._cells[FIRST])
+        return links.ids_at(points, scale, self._cells[FIRST], self._cells[END]), None
 
     def rewards(self, ids: np.ndarray) -> np.ndarray:
         return np.asarray(self.rows["reward"][ids % self.capacity])
@@ -228,16 +224,10 @@ class Store:
         if self.priority and PRIORITY in schema and np.prod(schema[PRIORITY].shape) != 1:
             raise ValueError(f"priority must be one number a row, not {schema[PRIORITY]}.")
         bulk = stores * self.capacity * sum(row_bytes(schema).values())
-        check_room(
-            stores * (self.nbytes + self.capacity * FRAME.itemsize) + (0 if self.uploader else bulk)
-        )
+        small = stores * (self.nbytes + self.capacity * FRAME.itemsize)
+        check_room(small if self.uploader else small + bulk)
         if self.device.type == "cuda":
-            cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(
-                self.device
-            )
-            check_room(
-                bulk, torch.cuda.mem_get_info(self.device)[0] + cached, f"{self.device}'s memory"
-            )
+            check_room(bulk, free_memory(self.device), f"{self.device}'s memory")
 
     def _allocate(self, schema: Schema, frame_stack: int | None) -> None:
         self.depth = frame_stack or 1
@@ -250,6 +240,7 @@ class Store:
             self.frames = self.memory.array((most_frames,), FRAME)
             self.obs, self.columns = self._table(obs, most_frames), self._table(rest, self.capacity)
         self.obs_paths, self.column_paths = list(obs), list(rest)
+        self.recurrent = any(path[0] in ("state", "next_state") for path in rest)
         self.schema, self.frame_stack = schema, frame_stack
 
     def _table(self, schema: Schema, most: int) -> Table:

@@ -6,7 +6,8 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from pipeline.data.intrinsics import AHEAD, LINE, copy_bytes, fence, prefetch, stream_line
+from pipeline.data.blocks import LINE, block
+from pipeline.data.intrinsics import copy_bytes, fence, prefetch, stream_line
 from pipeline.data.kernel import kernel
 from pipeline.data.schema import Columns, Schema
 from pipeline.data.tree import Path
@@ -15,6 +16,8 @@ from pipeline.replay.memory import Memory
 Tensors = dict[Path, torch.Tensor]
 
 _STREAM_BYTES = 2**12
+#: A gather asks for cache lines this many rows or bytes before it copies them.
+_AHEAD_ROWS, _AHEAD_BYTES = 24, 2**13
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -51,9 +54,10 @@ class HostTable:
     def gather(self, rows: np.ndarray, shape: tuple[int, ...], paths: list[Path]) -> Tensors:
         tensors = {}
         for path in paths:
-            dtype, trailing = self._schema[path]
-            gathered = _gather(self._columns[path], self._sizes[path], rows)
-            tensors[path] = torch.from_numpy(np.ndarray(shape + trailing, dtype, gathered))
+            (dtype, trailing), size = self._schema[path], self._sizes[path]
+            out = block(len(rows) * size)
+            start = _gather(out, self._columns[path], size, rows)
+            tensors[path] = torch.from_numpy(np.ndarray(shape + trailing, dtype, out, start))
         return tensors
 
     def nbytes(self, rows: int) -> int:
@@ -96,17 +100,19 @@ def _store(column: np.ndarray, to: int, source: np.ndarray, start: int, size: in
 
 
 @kernel
-def _gather(column: np.ndarray, size: int, rows: np.ndarray) -> np.ndarray:
-    """The result is aligned as torch would, so that what is computed from it is repeatable."""
-    out = np.empty(len(rows) * size + LINE, np.uint8)
-    skip = -np.int64(out.ctypes.data) % LINE
-    for i in range(-AHEAD, len(rows)):
-        if i + AHEAD < len(rows):
-            prefetch(column, rows[i + AHEAD] * size)
-            prefetch(column, rows[i + AHEAD] * size + min(size - 1, LINE))
+def _gather(out: np.ndarray, column: np.ndarray, size: int, rows: np.ndarray) -> int:
+    """Returns where in `out` the rows start: at its first cache line boundary."""
+    start = -np.int64(out.ctypes.data) % LINE
+    span = min(size, _AHEAD_BYTES // 4)  # further into a row, the processor looks ahead by itself
+    ahead = min(_AHEAD_ROWS, _AHEAD_BYTES // max(1, span))
+    for i in range(-ahead, len(rows)):
+        if i + ahead < len(rows):
+            for offset in range(0, span - 1, LINE):
+                prefetch(column, rows[i + ahead] * size + offset)
+            prefetch(column, rows[i + ahead] * size + span - 1)
         if i >= 0 and rows[i] >= 0:
-            copy_bytes(out, skip + i * size, column, rows[i] * size, size)
+            copy_bytes(out, start + i * size, column, rows[i] * size, size)
         elif i >= 0:
-            for k in range(skip + i * size, skip + (i + 1) * size):
+            for k in range(start + i * size, start + (i + 1) * size):
                 out[np.uint64(k)] = 0
-    return out[skip:]
+    return int(start)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from pipeline.data.checks import number, whole
 from pipeline.data.schema import Columns, Schema
@@ -13,6 +12,8 @@ from pipeline.replay.store import Store
 from pipeline.replay.tables import Tensors
 
 _MAX_STEPS = 2**20
+ID: Path = ("id",)
+WEIGHT: Path = ("weight",)
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class View:
 
     def read(self, store: Store, ids: np.ndarray) -> tuple[Tensors, Columns]:
         """The columns gathered on the store's device, and the small ones computed on the host."""
-        computed: Columns = {("id",): ids}
+        computed: Columns = {ID: ids}
         shape, flat = ids.shape, ids
         if self.window:
             window, anchor = walk.windows(store.rows, store.ids.start, ids, *self.window)
@@ -60,22 +61,13 @@ class View:
         gathered = store.obs.gather(plan[2 * n : middle], stacked, store.obs_paths)
         for path, tensor in store.obs.gather(plan[middle:], stacked, store.obs_paths).items():
             gathered[rename(path, "next_obs")] = tensor
-        # `next_state` goes with `next_obs`, and a window needs only its first `state`.
-        own, ending, starting = list[Path](), list[Path](), list[Path]()
+        if not store.recurrent:
+            return gathered | store.columns.gather(plan[:n], shape, store.column_paths), computed
         for path in store.column_paths:
-            first_only = self.window and path[0] == "state"
-            (ending if path[0] == "next_state" else starting if first_only else own).append(path)
-        gathered |= store.columns.gather(plan[:n], shape, own)
-        if ending:
-            gathered |= store.columns.gather(plan[n : 2 * n], shape, ending)
-        if starting:
-            gathered |= store.columns.gather(plan[: n : shape[1]].copy(), ids.shape, starting)
+            if path[0] == "next_state":  # goes with `next_obs`
+                gathered |= store.columns.gather(plan[n : 2 * n], shape, [path])
+            elif path[0] == "state" and self.window:  # only the first is needed
+                gathered |= store.columns.gather(plan[: n : shape[1]].copy(), ids.shape, [path])
+            else:
+                gathered |= store.columns.gather(plan[:n], shape, [path])
         return gathered, computed
-
-
-def concatenate(reads: list[tuple[Tensors, Columns]]) -> tuple[Tensors, Columns]:
-    gathered, computed = reads[0]
-    return (
-        {path: torch.cat([tensors[path] for tensors, _ in reads]) for path in gathered},
-        {path: np.concatenate([arrays[path] for _, arrays in reads]) for path in computed},
-    )

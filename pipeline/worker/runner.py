@@ -4,9 +4,9 @@ from time import perf_counter
 
 import numpy as np
 
+from pipeline.data.blocks import aligned_copy
 from pipeline.data.part import CUT, VALID, Part
 from pipeline.data.schema import DTYPE_NAMES, Columns
-from pipeline.data.tensors import aligned_copy
 from pipeline.policy.actor import Actor
 from pipeline.policy.randomness import Use, seed_globals, seeds
 from pipeline.policy.versions import LoadedPolicy, Settings

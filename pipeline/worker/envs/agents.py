@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.data.blocks import aligned_copy
 from pipeline.data.part import REWARD, VALID
 from pipeline.data.schema import Columns, scalar
-from pipeline.data.tensors import aligned_copy
 from pipeline.policy.pulse import CALLS, ENV, Pulse
 from pipeline.worker.envs.base import Envs
 from pipeline.worker.tape import Tape

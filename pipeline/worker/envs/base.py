@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from pipeline.data.blocks import aligned_supply
 from pipeline.data.part import ACTION
 from pipeline.data.schema import Columns, Leaf, Schema, as_array, conform
 from pipeline.data.spaces import leaf_spaces, schema_of
-from pipeline.data.tensors import aligned_supply
 from pipeline.data.tree import show, unflatten
 from pipeline.policy.pulse import ENV, Pulse
 from pipeline.policy.versions import Settings, configure
