@@ -127,9 +127,8 @@ class SAC(Learner):
 
         action, log_prob = policy.sample(batch["obs"])
         entropy = -log_prob.mean()
-        actor_loss = (
-            -self.critics(batch["obs"], action, frozen=True).amin(1).mean() - alpha * entropy
-        )
+        worth = self.critics(batch["obs"], action, frozen=True).amin(1).mean()
+        actor_loss = -worth - alpha * entropy
         temperature_loss = log_alpha * (entropy.detach() - self.target_entropy)
         self.actor_optimizer.step(actor_loss + temperature_loss)
         return {"critic_loss": critic_loss, "actor_loss": actor_loss, "temperature": alpha}

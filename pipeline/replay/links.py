@@ -194,4 +194,7 @@ def first_outside(ids: np.ndarray, low: int, high: int) -> int:
 
 @kernel
 def ids_at(points: np.ndarray, scale: float, first: int, end: int) -> np.ndarray:
-    return np.minimum((points * scale).astype(np.int64) + first, end - 1)
+    ids = np.empty(len(points), np.int64)
+    for i, point in enumerate(points):
+        ids[i] = min(first + int(point * scale), end - 1)
+    return ids

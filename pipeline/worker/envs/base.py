@@ -81,14 +81,7 @@ class Envs(ABC):
         """Refuses actions outside a discrete space, which an environment may not notice."""
         for path, space in self._action_spaces.items():
             action = columns[path]
-            if isinstance(space, spaces.Discrete):
-                start = int(space.start)
-                inside = start <= int(action.min()) and int(action.max()) < start + int(space.n)
-            elif isinstance(space, spaces.MultiDiscrete):
-                inside = ((space.start <= action) & (action - space.start < space.nvec)).all()
-            else:
-                inside = isinstance(space, spaces.Box) or (action.min() >= 0 and action.max() <= 1)
-            if not inside:
+            if not _contains(space, action):
                 raise ValueError(
                     f"The policy's {show(path)} runs from {action.min()} to {action.max()}, "
                     f"which is outside {space}."
@@ -140,6 +133,16 @@ class Envs(ABC):
         return [
             unflatten(dict(zip(actions, row, strict=True)), 1) for row in zip(*rows, strict=True)
         ]
+
+
+def _contains(space: Space[Any], action: np.ndarray) -> bool:
+    """Whether all these actions are legal. Those of a Box are clipped, so they always are."""
+    if isinstance(space, spaces.Discrete):
+        start = int(space.start)
+        return start <= int(action.min()) and int(action.max()) < start + int(space.n)
+    if isinstance(space, spaces.MultiDiscrete):
+        return bool(((space.start <= action) & (action - space.start < space.nvec)).all())
+    return isinstance(space, spaces.Box) or bool(action.min() >= 0 and action.max() <= 1)
 
 
 def _for_env(space: Space[Any], action: np.ndarray) -> np.ndarray:
