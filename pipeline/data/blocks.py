@@ -7,16 +7,15 @@ system, which makes filling the next one up to ten times as slow, so those are k
 
 import math
 import weakref
-from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 
 import numpy as np
 
 LINE = 64
-_SMALLEST_KEPT, _MOST_KEPT = 2**18, 2**28
-#: Blocks that nothing views any more, oldest first. Any thread may add one at any time.
-_spares: deque[memoryview] = deque(maxlen=64)
+_SMALLEST_KEPT, _MOST_KEPT, _MOST_BLOCKS = 2**18, 2**28, 32
+#: The latest large blocks, each with the array that all its views keep alive. A finalizer could
+#: hand them back sooner, but it would swallow a Ctrl-C that came while it ran.
+_lent: dict[object, tuple[memoryview, weakref.ref[np.ndarray]]] = {}
 
 
 def block(size: int) -> np.ndarray:
@@ -24,10 +23,22 @@ def block(size: int) -> np.ndarray:
     if not _SMALLEST_KEPT <= size <= _MOST_KEPT // 2:
         return np.empty(size + LINE, np.uint8)
     step = 1 << (size.bit_length() - 4)  # so that similar sizes share blocks
-    spare = _take(size + -size % step + LINE)
-    lent = np.frombuffer(spare, np.uint8)  # every view keeps this array alive, and not its base
-    weakref.finalize(lent, _keep, spare).atexit = False
-    return lent
+    memory = _spare(size + -size % step + LINE)
+    array = np.frombuffer(memory, np.uint8)
+    _lent[object()] = memory, weakref.ref(array)
+    return array
+
+
+def _spare(size: int) -> memoryview:
+    """A block that nothing views. `pop` is atomic, so no two threads get the same one."""
+    kept = size
+    for count, (key, (memory, array)) in enumerate(reversed(_lent.copy().items()), 1):
+        if len(memory) == size and array() is None and _lent.pop(key, None):
+            return memory
+        kept += len(memory)
+        if kept > _MOST_KEPT or count >= _MOST_BLOCKS:
+            _lent.pop(key, None)
+    return np.empty(size, np.uint8).data
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -51,19 +62,3 @@ def aligned_supply(shape: tuple[int, ...], dtype: np.dtype) -> Iterator[np.ndarr
         yield from np.ndarray(
             (count, *shape), dtype, aligned((count, stride), np.dtype("u1")), 0, (stride, *strides)
         )
-
-
-def _take(size: int) -> memoryview:
-    for _ in range(len(_spares)):
-        with suppress(IndexError):
-            if len(spare := _spares.pop()) == size:
-                return spare
-            _spares.appendleft(spare)
-    return np.empty(size, np.uint8).data
-
-
-def _keep(spare: memoryview) -> None:
-    _spares.append(spare)
-    with suppress(IndexError):
-        while sum(map(len, _spares.copy())) > _MOST_KEPT:
-            _spares.popleft()
