@@ -12,7 +12,8 @@ from collections.abc import Iterator
 import numpy as np
 
 LINE = 64
-_SMALLEST_KEPT, _MOST_KEPT, _MOST_BLOCKS = 2**18, 2**28, 32
+_KEPT_SIZES = range(2**18, 2**27)
+_MOST_BYTES, _MOST_BLOCKS = 2**28, 32
 #: The latest large blocks, each with the array that all its views keep alive. A finalizer could
 #: hand them back sooner, but it would swallow a Ctrl-C that came while it ran.
 _lent: dict[object, tuple[memoryview, weakref.ref[np.ndarray]]] = {}
@@ -20,31 +21,13 @@ _lent: dict[object, tuple[memoryview, weakref.ref[np.ndarray]]] = {}
 
 def block(size: int) -> np.ndarray:
     """Bytes with room for `size` after their first cache line boundary."""
-    if not _SMALLEST_KEPT <= size <= _MOST_KEPT // 2:
-        return np.empty(size + LINE, np.uint8)
-    step = 1 << (size.bit_length() - 4)  # so that similar sizes share blocks
-    memory = _spare(size + -size % step + LINE)
-    array = np.frombuffer(memory, np.uint8)
-    _lent[object()] = memory, weakref.ref(array)
-    return array
-
-
-def _spare(size: int) -> memoryview:
-    """A block that nothing views. `pop` is atomic, so no two threads get the same one."""
-    kept = size
-    for count, (key, (memory, array)) in enumerate(reversed(_lent.copy().items()), 1):
-        if len(memory) == size and array() is None and _lent.pop(key, None):
-            return memory
-        kept += len(memory)
-        if kept > _MOST_KEPT or count >= _MOST_BLOCKS:
-            _lent.pop(key, None)
-    return np.empty(size, np.uint8).data
+    return _lend(size) if size in _KEPT_SIZES else np.empty(size + LINE, np.uint8)
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An empty array."""
-    memory = block(math.prod(shape) * dtype.itemsize)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % LINE)
+    size = math.prod(shape) * dtype.itemsize
+    return np.ndarray(shape, dtype, _lend(size) if size in _KEPT_SIZES else _allocate(size))
 
 
 def aligned_copy(array: np.ndarray) -> np.ndarray:
@@ -57,8 +40,34 @@ def aligned_supply(shape: tuple[int, ...], dtype: np.dtype) -> Iterator[np.ndarr
     """Endless empty arrays. Small ones are cut from one block, which is quicker."""
     size = math.prod(shape) * dtype.itemsize
     stride = size + -size % LINE or LINE
-    count, strides = max(1, 2**15 // stride), np.empty(shape, dtype).strides
+    count, strides = 2**15 // stride, np.empty(shape, dtype).strides
+    while count < 2:
+        yield aligned(shape, dtype)
     while True:
-        yield from np.ndarray(
-            (count, *shape), dtype, aligned((count, stride), np.dtype("u1")), 0, (stride, *strides)
-        )
+        memory = _allocate(count * stride)
+        yield from np.ndarray((count, *shape), dtype, memory, 0, (stride, *strides))
+
+
+def _allocate(size: int) -> np.ndarray:
+    memory = np.empty(size + LINE, np.uint8)
+    return memory[-memory.ctypes.data % LINE :][:size]
+
+
+def _lend(size: int) -> np.ndarray:
+    size += -size % (1 << size.bit_length() - 4)  # so that similar sizes share blocks
+    memory = _spare(size)
+    array = np.frombuffer(memory, np.uint8)
+    _lent[object()] = memory, weakref.ref(array)
+    return array
+
+
+def _spare(size: int) -> memoryview:
+    """A block that nothing views. `pop` is atomic, so no two threads get the same one."""
+    kept = size
+    for count, (key, (memory, array)) in enumerate(reversed(_lent.copy().items()), 1):
+        if len(memory) == size and array() is None and _lent.pop(key, None) is not None:
+            return memory
+        kept += len(memory)
+        if kept > _MOST_BYTES or count >= _MOST_BLOCKS:
+            _lent.pop(key, None)
+    return _allocate(size).data
