@@ -66,8 +66,7 @@ def bare_loop(work: Workload) -> Advance:
     nested = isinstance(obs, dict)
 
     def advance() -> int:
-        actions = act(obs)
-        for i, action in enumerate(actions.tolist() if actions.ndim == 1 else actions):
+        for i, action in enumerate(act(obs)):
             after, _, terminated, truncated, _ = envs[i].step(action)
             if terminated or truncated:
                 after = envs[i].reset()[0]

@@ -128,8 +128,8 @@ class Envs(ABC):
     def _each(self, actions: Columns) -> Any:
         """One action for each column."""
         if ACTION in actions:
-            return _for_envs(self.action_space, actions[ACTION])
-        rows = [_for_envs(self._action_spaces[path], array) for path, array in actions.items()]
+            return _for_env(self.action_space, actions[ACTION])
+        rows = [_for_env(self._action_spaces[path], array) for path, array in actions.items()]
         return [
             unflatten(dict(zip(actions, row, strict=True)), 1) for row in zip(*rows, strict=True)
         ]
@@ -150,11 +150,6 @@ def _for_env(space: Space[Any], action: np.ndarray) -> np.ndarray:
     if isinstance(space, spaces.Box):
         return np.asarray(np.minimum(np.maximum(action, space.low), space.high))
     return action.copy()
-
-
-def _for_envs(space: Space[Any], action: np.ndarray) -> Any:
-    """Discrete actions become Python ints, which environments check fastest."""
-    return action.tolist() if type(space) is spaces.Discrete else _for_env(space, action)
 
 
 def find_method(env: Any, name: str) -> Callable[..., Any] | None:
