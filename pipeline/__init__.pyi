@@ -16,7 +16,7 @@ from .policy.normalize import RewardScaler as RewardScaler
 from .replay.buffer import ReplayBuffer as ReplayBuffer
 from .replay.pool import Pool as Pool
 from .replay.priorities import Prioritized as Prioritized
-from .stream.stats import Episode as Episode
+from .stream.episodes import Episode as Episode
 from .stream.stats import Stats as Stats
 from .stream.stream import Stream as Stream
 from .stream.stream import connect as connect

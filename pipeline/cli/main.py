@@ -8,7 +8,7 @@ import click
 
 _COMMANDS = {
     "train": ("train", "Train a policy on a Gymnasium environment."),
-    "play": ("train", "Evaluate a trained policy, and optionally film it."),
+    "play": ("play", "Evaluate a trained policy, and optionally film it."),
     "top": ("top", "Watch a running collector or Pipeline."),
     "collector": ("components", "Run the collector of a spec."),
     "worker": ("components", "Run one worker of a spec."),

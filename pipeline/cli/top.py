@@ -1,13 +1,14 @@
 """`pipeline top`: a live view of a run, from the figures that the collector holds."""
 
-import json
 import math
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import click
+import msgspec
 from rich.console import Console, Group
 from rich.live import Live
 from rich.table import Table
@@ -47,22 +48,13 @@ def top(endpoint: str, as_json: bool, insecure: bool) -> None:
         if figures is None:
             raise click.ClickException(f"No collector answers at {endpoint}.")
         if as_json:
-            click.echo(
-                json.dumps(
-                    {
-                        k: None if v != v or v in (math.inf, -math.inf) else v
-                        for k, v in figures.items()
-                    }
-                )
-            )
+            click.echo(msgspec.json.encode(figures))  # NaN and infinity become null
         elif not console.is_terminal:
             console.print(_view(endpoint, figures, console))
         else:
-            with Live(
-                _view(endpoint, figures, console), console=console, auto_refresh=False
-            ) as live:
-                for figures in readings:
-                    live.update(_view(endpoint, figures, console), refresh=True)
+            with Live(console=console, auto_refresh=False) as live:
+                for latest in chain([figures], readings):
+                    live.update(_view(endpoint, latest, console), refresh=True)
             click.echo("The collector has gone.")
 
 
@@ -75,9 +67,8 @@ def _read(link: Link) -> Iterator[dict[str, Any]]:
                 return
             if isinstance(message, Report):
                 heard = time.monotonic()
-                yield message.figures | {
-                    "advice": _ADVICE.get(str(message.figures.get("bottleneck")))
-                }
+                advice = _ADVICE.get(str(message.figures.get("bottleneck")))
+                yield message.figures | {"advice": advice}
         if link.welcomed and time.monotonic() - asked >= _REFRESH:
             asked = time.monotonic()
             link.send(Report())
@@ -106,11 +97,8 @@ def _view(endpoint: str, figures: dict[str, Any], console: Console) -> Group:
     elif (age := time.time() - figures.get("time", math.inf)) > _SILENCE:
         lines.append(Text(f"The learner last took a chunk {age:.0f} s ago.", style="yellow"))
     elif figures["advice"]:
-        lines.append(
-            Text.assemble(
-                (f"Bottleneck: {figures['bottleneck']}. ", "bold yellow"), figures["advice"]
-            )
-        )
+        verdict = (f"Bottleneck: {figures['bottleneck']}. ", "bold yellow")
+        lines.append(Text.assemble(verdict, figures["advice"]))
 
     pids = figures["worker_pids"]
     shown = pids[: max(1, console.height - 12)] if console.is_terminal else pids

@@ -1,4 +1,4 @@
-"""`pipeline train` and `pipeline play`."""
+"""`pipeline train`."""
 
 import shlex
 import sys
@@ -9,11 +9,11 @@ from typing import Any
 
 import click
 
-from pipeline.cli.training import loop
 from pipeline.cli.training.folder import Folder
-from pipeline.cli.training.loop import LEARNERS, Training
+from pipeline.cli.training.loop import Training, program
 from pipeline.data.checks import whole
 from pipeline.data.tensors import usable_device
+from pipeline.learners import LEARNERS
 
 
 def _flag(name: str) -> str:
@@ -28,6 +28,9 @@ def _whole(text: str) -> int:
         raise ValueError(str(error)) from None
 
 
+_WHOLE = {"type": _whole, "metavar": "INTEGER"}
+
+
 def _settings_as_flags(command: Callable[..., None]) -> Callable[..., None]:
     """One flag for each field of any learner's settings, with the defaults in its help."""
     owners: dict[str, dict[str, Field[Any]]] = {}
@@ -37,25 +40,17 @@ def _settings_as_flags(command: Callable[..., None]) -> Callable[..., None]:
     for name, by_algo in reversed(owners.items()):
         first = next(iter(by_algo.values()))
         defaults = ", ".join(f"{algo}: {field.default}" for algo, field in by_algo.items())
-        if (
-            len(by_algo) == len(LEARNERS)
-            and len({field.default for field in by_algo.values()}) == 1
-        ):
+        values = [field.default for field in by_algo.values()]
+        if values == [first.default] * len(LEARNERS):
             defaults = f"default: {first.default}"
         flag = f"{_flag(name)}/--no-{name}" if first.type is bool else _flag(name)
         help = f"{first.metadata['help']}  [{defaults}]"
-        command = click.option(
-            flag,
-            name,
-            type=_whole if first.type is int else first.type,
-            metavar="INTEGER" if first.type is int else None,
-            default=None,
-            help=help,
-        )(command)
+        kind: Any = _WHOLE if first.type is int else {"type": first.type}
+        command = click.option(flag, name, default=None, help=help, **kind)(command)
     return command
 
 
-@click.command()
+@click.command(context_settings={"show_default": True})
 @click.argument("env_id", required=False)
 @click.option("--algo", type=click.Choice(list(LEARNERS)), help="The learner.  [default: ppo]")
 @click.option(
@@ -64,14 +59,8 @@ def _settings_as_flags(command: Callable[..., None]) -> Callable[..., None]:
     help="[default: a new folder in runs/]",
 )
 @click.option("--resume", is_flag=True, help="Continue the run in --out. Only --steps may change.")
-@click.option("--device", default="cpu", show_default=True, help="Where to train.")
-@click.option(
-    "--checkpoint-every",
-    default=300.0,
-    type=click.FloatRange(0),
-    show_default=True,
-    help="In seconds.",
-)
+@click.option("--device", default="cpu", help="Where to train.")
+@click.option("--checkpoint-every", default=300.0, type=click.FloatRange(0), help="In seconds.")
 @_settings_as_flags
 def train(
     env_id: str | None,
@@ -111,32 +100,9 @@ def train(
     training = Training(env_id, algo, settings_type(**given), usable_device(device), folder)
     result = training.run(checkpoint_every)
     if result is None:
-        click.echo(
-            f"Saved. Go on: {loop.command()} train --resume --out {shlex.quote(str(folder.path))}"
-        )
+        where = shlex.quote(str(folder.path))
+        click.echo(f"Saved. Go on: {program()} train --resume --out {where}")
         sys.exit(130)
     click.echo(
         "eval_return {eval_return:,.1f} after {steps:,} steps and {seconds:,.1f} s".format(**result)
-    )
-
-
-@click.command()
-@click.argument(
-    "folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path)
-)
-@click.option(
-    "--episodes", default=10, type=click.IntRange(1), show_default=True, help="How many to play."
-)
-@click.option(
-    "--seed", default=1, type=click.IntRange(0), show_default=True, help="Chooses the episodes."
-)
-@click.option(
-    "--video", type=click.Path(dir_okay=False, path_type=Path), help="An .mp4 or .gif to write."
-)
-def play(folder: Path, episodes: int, seed: int, video: Path | None) -> None:
-    """Evaluate the policy that `pipeline train` saved in DIR, acting greedily."""
-    stats = loop.play(Folder(folder), episodes, seed, video)
-    click.echo(
-        f"mean return {stats.mean_return:,.1f} and length {stats.mean_length:,.1f} "
-        f"over {stats.episodes} episodes"
     )

@@ -250,11 +250,8 @@ class Ledger:
 
     def _flush(self) -> list[Send]:
         while self._backlog and self._idle:
-            entry, enricher, serial = (
-                self._backlog.popleft(),
-                self._idle.popleft(),
-                next(self._serials),
-            )
+            entry, enricher = self._backlog.popleft(), self._idle.popleft()
+            serial = next(self._serials)
             assert entry.answer is not None
             self._enriching[enricher] = (serial, entry)
             job = m.Enrich(serial, entry.ticket, entry.answer)

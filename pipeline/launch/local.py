@@ -4,12 +4,10 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from multiprocessing import Pipe
 
-from pipeline.launch.supervisor import GRACE, Event, Orders
+from pipeline.launch.orders import GRACE, Event, Orders, Report
 
 # A fresh interpreter, and not multiprocessing's spawn, which would run the user's script again.
 _PROGRAM = (
@@ -22,9 +20,8 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM
 class LocalProcesses:
     """Carries out `orders`, and reports each `Event` from a thread of its own."""
 
-    def __init__(self, orders: Orders, report: Callable[[Event], None]) -> None:
+    def __init__(self, orders: Orders, report: Report) -> None:
         self._orders, self._report = orders, report
-        self._restarts = dict(orders.posts)
         self._lock = threading.Lock()
         self._closed = False
         self._spawn()
@@ -44,16 +41,10 @@ class LocalProcesses:
 
     def _spawn(self) -> None:
         self._pipe, theirs = Pipe()
+        arguments = map(str, [theirs.fileno(), os.getpid(), *sys.path])
         with theirs:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-c",
-                    _PROGRAM,
-                    str(theirs.fileno()),
-                    str(os.getpid()),
-                    *map(str, sys.path),
-                ],
+                [sys.executable, "-c", _PROGRAM, *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | _ONE_THREAD,
@@ -63,7 +54,7 @@ class LocalProcesses:
     def _listen(self) -> None:
         while True:
             with self._pipe, suppress(EOFError, OSError):
-                self._pipe.send(replace(self._orders, posts=dict(self._restarts)))
+                self._pipe.send(self._orders)
                 while True:
                     self._relay(self._pipe.recv())
             status = self._process.wait()
@@ -72,17 +63,14 @@ class LocalProcesses:
                     return
 
     def _relay(self, event: Event) -> None:
-        self._restarts[event.post] += event.kind == "restarted"
-        if event.kind == "failed":
-            del self._restarts[event.post]
+        self._orders = self._orders.after(event)
         self._report(event)
 
     def _replace_supervisor(self, status: int) -> bool:
         """Its children went with it, which counts as a restart of each."""
-        for post, used in list(self._restarts.items()):
+        for post, restarts in self._orders.posts.items():
             reason = f"{post} was lost with its supervisor, which exited with status {status}"
-            spent = used >= self._orders.parcel.max_restarts
-            self._relay(Event("failed" if spent else "restarted", post, reason=reason))
-        if self._restarts:
+            self._relay(self._orders.on_loss(post, restarts, reason))
+        if self._orders.posts:
             self._spawn()
-        return bool(self._restarts)
+        return bool(self._orders.posts)

@@ -15,8 +15,8 @@ import torch
 from pipeline.data.checks import one_of
 from pipeline.data.spec import Spec
 from pipeline.launch.local import LocalProcesses
+from pipeline.launch.orders import Event, Orders, Post
 from pipeline.launch.parcel import Parcel
-from pipeline.launch.supervisor import Event, Orders, Post
 from pipeline.stream import episodes
 from pipeline.stream.crew import Crew
 from pipeline.stream.stream import Stream

@@ -4,12 +4,12 @@ import os
 import queue
 import socket
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from pipeline.launch.local import LocalProcesses
-from pipeline.launch.supervisor import GRACE, Event, Orders, Post
+from pipeline.launch.orders import GRACE, Event, Orders, Post, Report
 from pipeline.wire.keys import shared_secret
 
 try:
@@ -53,14 +53,11 @@ class _Actor:
 class RayProcesses:
     """Carries out `orders` with an actor for each post, and replaces actors whose node is lost."""
 
-    def __init__(
-        self, orders: Orders, options: Mapping[str, Any], report: Callable[[Event], None]
-    ) -> None:
+    def __init__(self, orders: Orders, options: Mapping[str, Any], report: Report) -> None:
         _join_cluster()
         self._orders, self._report = orders, report
         self._secret = None if orders.insecure else shared_secret()
         self._options = {"num_cpus": 1, **options, "max_concurrency": 2}
-        self._restarts = dict(orders.posts)
         self._actors: dict[Post, Any] = {}
         self._listening: dict[Any, Post] = {}
         self._closed = threading.Event()
@@ -80,30 +77,27 @@ class RayProcesses:
                 ray.kill(actor)
 
     def _start(self, post: Post) -> None:
-        orders = replace(self._orders, posts={post: self._restarts[post]})
+        orders = replace(self._orders, posts={post: self._orders.posts[post]})
         remote: Any = ray.remote(_Actor)
         gpu = bool(self._options.get("num_gpus"))
         self._actors[post] = remote.options(**self._options).remote(orders, self._secret, gpu)
+        self._expect(post)
+
+    def _expect(self, post: Post) -> None:
         self._listening[self._actors[post].next_event.remote()] = post
 
     def _listen(self) -> None:
         while self._listening and not self._closed.is_set() and ray.is_initialized():
             for ready in ray.wait(list(self._listening), timeout=0.2)[0]:
-                post = self._listening.pop(ready)
+                post, resume = self._listening.pop(ready), self._expect
                 try:
                     event = ray.get(ready)
-                    self._listening[self._actors[post].next_event.remote()] = post
                 except ray.exceptions.RayError as error:
-                    event = self._replace(post, error)
-                else:
-                    self._restarts[post] += event.kind == "restarted"
+                    ray.kill(self._actors[post])
+                    reason = f"{post} was lost with its Ray actor: {error}"
+                    event = self._orders.on_loss(post, self._orders.posts[post], reason)
+                    resume = self._start
+                self._orders = self._orders.after(event)
+                if event.kind != "failed":
+                    resume(post)
                 self._report(event)
-
-    def _replace(self, post: Post, error: Exception) -> Event:
-        reason = f"{post} was lost with its Ray actor: {error}"
-        if self._restarts[post] >= self._orders.parcel.max_restarts:
-            return Event("failed", post, reason=reason)
-        ray.kill(self._actors[post])
-        self._restarts[post] += 1
-        self._start(post)
-        return Event("restarted", post, reason=reason)

@@ -11,51 +11,22 @@ import os
 import shutil
 import signal
 import sys
-import threading
 import time
-import traceback
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing import Pipe, get_context
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Literal, NamedTuple, NoReturn
+from typing import NoReturn
 
 import psutil
 
-from pipeline.data.errors import Refused
-from pipeline.launch.parcel import Parcel
+from pipeline.launch.child import REFUSED, live
+from pipeline.launch.orders import GRACE, Event, Orders, Post
 from pipeline.policy.pulse import RESTARTS, Pulse
 from pipeline.wire.sockets import ipc_path, remove_dead_socket
 
-GRACE = 3.0  # seconds between asking processes to stop and killing them
 _TICK = 0.1
-_REFUSED = 78
-
-
-class Post(NamedTuple):
-    role: Literal["collector", "worker", "enricher"]
-    number: int = 0
-
-    def __str__(self) -> str:
-        return "the collector" if self.role == "collector" else f"{self.role} {self.number}"
-
-
-@dataclass(frozen=True)
-class Orders:
-    parcel: Parcel
-    endpoint: str
-    insecure: bool
-    #: What to run, and how many restarts each has already had.
-    posts: dict[Post, int]
-    directory: str | None = None
-
-
-class Event(NamedTuple):
-    kind: Literal["started", "restarted", "failed"]
-    post: Post
-    pid: int | None = None
-    reason: str = ""
 
 
 @dataclass
@@ -79,9 +50,7 @@ class Supervisor:
                 if post.role != "collector":
                     importlib.import_module(f"pipeline.{post.role}.{post.role}")
                     gc.freeze()  # or collections would copy the shared pages, in every child
-                pulse = Pulse()
-                pulse.cells[RESTARTS] = restarts
-                self._parent.send(Event("started", post, self._start(post, pulse)))
+                self._parent.send(Event("started", post, self._start(post, restarts)))
             # A fork of the parent can hold its end of the pipe open, so check its pid as well.
             while os.getppid() == self._parent_pid and not self._parent.poll():
                 wait([self._parent, *(c.process.sentinel for c in self._children.values())], _TICK)
@@ -94,11 +63,16 @@ class Supervisor:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             self._stop()
 
-    def _start(self, post: Post, pulse: Pulse) -> int | None:
-        last_words, mouth = Pipe(duplex=False)
-        process = get_context("fork").Process(
-            target=self._serve, args=(post, pulse, mouth), name=str(post)
-        )
+    def _start(self, post: Post, restarts: int) -> int | None:
+        pulse, (last_words, mouth) = Pulse(), Pipe(duplex=False)
+        pulse.cells[RESTARTS] = restarts
+
+        def forked() -> None:
+            self._parent.close()
+            os.close(self._lifeline[1])
+            live(self._orders, post, pulse, mouth, self._lifeline[0])
+
+        process = get_context("fork").Process(target=forked, name=str(post))
         process.start()
         mouth.close()
         self._children[post] = _Child(post, pulse, process, last_words)
@@ -120,22 +94,16 @@ class Supervisor:
         return child.pulse.overdue(timeout, child.post.role)
 
     def _replace(self, child: _Child, reason: str) -> None:
-        refused = child.process.exitcode == _REFUSED
-        reason = f"{child.post} (pid {child.process.pid}) {reason}"
+        post, refused = child.post, child.process.exitcode == REFUSED
+        reason = f"{post} (pid {child.process.pid}) {reason}"
         self._bury(child)
-        pulse = Pulse()
-        pulse.cells[RESTARTS] = child.pulse.cells[RESTARTS] + 1
-        limit = self._orders.parcel.max_restarts
+        restarts = child.pulse.cells[RESTARTS]
+        event = self._orders.on_loss(post, restarts, reason)
         if refused:
-            self._parent.send(Event("failed", child.post, reason=reason))
-        elif pulse.cells[RESTARTS] > limit:
-            self._parent.send(
-                Event("failed", child.post, reason=f"{reason}\nmax_restarts is {limit}.")
-            )
-        else:
-            self._parent.send(
-                Event("restarted", child.post, self._start(child.post, pulse), reason)
-            )
+            event = Event("failed", post, reason=reason)
+        elif event.kind == "restarted":
+            event = event._replace(pid=self._start(post, restarts + 1))
+        self._parent.send(event)
 
     def _bury(self, child: _Child) -> None:
         """Kills the child and whatever it started, such as a simulator."""
@@ -160,42 +128,6 @@ class Supervisor:
                 remove_dead_socket(path)
         if self._orders.directory:
             shutil.rmtree(self._orders.directory, ignore_errors=True)
-
-    # In a child
-
-    def _serve(self, post: Post, pulse: Pulse, mouth: Connection) -> None:
-        os.setpgid(0, 0)
-        self._parent.close()
-        os.close(self._lifeline[1])
-        threading.Thread(target=self._die_with_supervisor, daemon=True).start()
-        try:
-            self._work(post, pulse)
-        except Exception as error:
-            refused = isinstance(error, Refused)
-            mouth.send(
-                str(error) if refused else f"{error}\n\nRemote {traceback.format_exc()}"[-8000:]
-            )
-            sys.exit(_REFUSED if refused else 1)
-
-    def _work(self, post: Post, pulse: Pulse) -> None:
-        import pipeline as pl
-        from pipeline.collector.server import serve
-
-        orders = self._orders
-        if post.role == "collector":
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it has nothing to put away
-            return serve(orders.parcel.terms, orders.endpoint, orders.insecure)
-        spec = orders.parcel.open()
-        if post.role == "worker":
-            pl.Worker(spec, orders.endpoint, insecure=orders.insecure).run(
-                slot=post.number, pulse=pulse
-            )
-        else:
-            pl.Enricher(spec, orders.endpoint, insecure=orders.insecure).run(pulse=pulse)
-
-    def _die_with_supervisor(self) -> None:
-        os.read(self._lifeline[0], 1)
-        os.killpg(0, signal.SIGKILL)
 
 
 def _signal_name(number: int) -> str:

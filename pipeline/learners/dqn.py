@@ -30,9 +30,7 @@ class DQNSettings(OffPolicySettings):
     lr: float = changed("lr", 5e-4)
     target_every: int = setting(128, "Gradient steps between copies to the target network.", 1)
     epsilon: float = setting(0.05, "The chance of a random action, once exploration is over.", 0, 1)
-    exploration: float = setting(
-        0.2, "The share of the run in which epsilon falls from 1.", 1e-9, 1
-    )
+    exploration: float = setting(0.2, "The share of the run in which epsilon falls.", 1e-9, 1)
     alpha: float = setting(0.6, "How strongly priorities shape the draws.", 0, 1)
     beta: float = setting(0.4, "The first exponent of the importance weights. It rises to 1.", 0, 1)
 

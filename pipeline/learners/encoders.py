@@ -28,11 +28,8 @@ def encoder(space: Space[Any], normalize: bool = False) -> Encoder:
         return _OneHot(space)
     if not isinstance(space, (spaces.Box, spaces.MultiBinary)):
         raise ValueError(f"These learners cannot read a {type(space).__name__} observation.")
-    if (
-        space.dtype == np.uint8
-        and len(space.shape) == 3
-        and sorted(space.shape)[1] >= _SMALLEST_IMAGE
-    ):
+    picture = space.dtype == np.uint8 and len(space.shape) == 3
+    if picture and sorted(space.shape)[1] >= _SMALLEST_IMAGE:
         return _Image(space.shape)
     return _Vector(spaces.flatdim(space), normalize)
 
@@ -102,6 +99,5 @@ class _Joined(Encoder):
             part.observe(obs[key])
 
     def forward(self, obs: Any) -> torch.Tensor:
-        return torch.cat(
-            [part(obs[key]) for key, part in zip(self.keys, self.parts, strict=True)], 1
-        )
+        features = [part(obs[key]) for key, part in zip(self.keys, self.parts, strict=True)]
+        return torch.cat(features, 1)

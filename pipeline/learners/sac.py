@@ -27,9 +27,7 @@ class SACSettings(OffPolicySettings):
     hidden: int = changed("hidden", 256)
     threads: int = changed("threads", 2)
     samples_per_insert: float = changed("samples_per_insert", 256.0)
-    tau: float = setting(
-        0.005, "How far the target critics move towards the critics in a step.", 0, 1
-    )
+    tau: float = setting(0.005, "How far the targets move towards the critics in a step.", 0, 1)
 
 
 class Actor(nn.Module):
@@ -43,14 +41,11 @@ class Actor(nn.Module):
         space = task.actions
         if not (isinstance(space, spaces.Box) and space.is_bounded()):
             raise ValueError(f"SAC needs bounded Box actions, not {space}. Try PPO or DQN.")
-        self.register_buffer("centre", torch.tensor((space.high + space.low) / 2).float())
-        self.register_buffer(
-            "reach", torch.tensor((space.high - space.low) / 2).float().clamp(1e-8)
-        )
+        high, low = torch.tensor(space.high), torch.tensor(space.low)
+        self.register_buffer("centre", ((high + low) / 2).float())
+        self.register_buffer("reach", ((high - low) / 2).float().clamp(1e-8))
         self.encoder = encoder(task.observations)
-        self.head = MLP(
-            self.encoder.width, hidden, hidden, 2 * self.centre.numel(), activation=nn.ReLU
-        )
+        self.head = MLP(self.encoder.width, hidden, hidden, 2 * low.numel(), activation=nn.ReLU)
         self.warming_up, self.greedy = True, False
 
     def configure(self, warming_up: bool = False, greedy: bool = False) -> None:

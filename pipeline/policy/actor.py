@@ -135,9 +135,8 @@ def to_tensors(columns: Columns, device: torch.device) -> Any:
     """One tree of tensors, from columns that share a root such as "obs"."""
     tensors = {}
     for path, array in columns.items():
-        tensors[path] = (
-            torch.from_numpy(array) if device == CPU else torch.from_numpy(array).to(device)
-        )
+        tensor = torch.from_numpy(array)
+        tensors[path] = tensor if device == CPU else tensor.to(device)
         if len(path) == 1:
             return tensors[path]
     return unflatten(tensors, depth=1)

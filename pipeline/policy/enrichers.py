@@ -11,7 +11,7 @@ from pipeline.data.blocks import aligned, aligned_copy
 from pipeline.data.checks import number, whole
 from pipeline.data.chunk import Chunk
 from pipeline.data.estimators import gae
-from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID, Part
+from pipeline.data.part import ACTION, REWARD, TERMINATED, TRUNCATED, VALID, Part
 from pipeline.data.tensors import CPU
 from pipeline.data.tree import rename
 from pipeline.policy.actor import to_tensors
@@ -67,7 +67,7 @@ class TDPriority:
 
     def _errors(self, part: Part, policy: Any) -> np.ndarray:
         q, next_q = _evaluate(part, policy, "q_values")
-        action = part.columns.get(("action",))
+        action = part.columns.get(ACTION)
         if action is None or action.ndim != 2 or action.dtype.kind not in "iu":
             raise ValueError("TDPriority needs a Discrete action space.")
         taken = action.astype(np.int64) - self.first_action
@@ -77,9 +77,8 @@ class TDPriority:
                 f"the actions run from {action.min()} to {action.max()}. Check first_action."
             )
         reward, stops = _reward(part, policy), _stops(part)
-        target = one_step = reward + self.gamma * np.where(
-            part.columns[TERMINATED], 0, next_q.max(2)
-        )
+        future = np.where(part.columns[TERMINATED], 0, next_q.max(2))
+        target = one_step = reward + self.gamma * future
         for _ in range(min(self.n_step, len(reward)) - 1):
             target = np.where(stops, one_step, reward + self.gamma * np.roll(target, -1, axis=0))
         error = np.abs(target - np.take_along_axis(q, taken[..., None], 2)[..., 0])

@@ -16,13 +16,12 @@ from pipeline.policy.versions import LoadedPolicy
 def enrich(loaded: LoadedPolicy, part: Part, seed: int, age: int) -> Columns:
     """The columns that the spec's enrichments add. Each sees, and may replace, the earlier ones."""
     added: Columns = {}
+    index = age * loaded.spec.workers + part.worker
     (own_seed,) = seeds(seed, Use.ENRICHING, part.worker, age)
     with own_random_state(own_seed, loaded.device), torch.no_grad():
         for function in loaded.enrichments:
             seen = replace(part, columns=part.columns | added) if added else part
-            chunk = Chunk(
-                [seen], age * loaded.spec.workers + part.worker, part.worker, loaded.version, seed
-            )
+            chunk = Chunk([seen], index, part.worker, loaded.version, seed)
             name = f"The enricher {getattr(function, '__name__', type(function).__name__)}"
             result = function(chunk, loaded.policy)
             if not isinstance(result, Mapping):

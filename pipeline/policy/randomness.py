@@ -19,10 +19,8 @@ class Use(IntEnum):
 
 def seeds(seed: int, use: Use, *key: int, n: int = 1) -> list[int]:
     """`n` 32-bit seeds that are unrelated to those of any other `use` or `key`."""
-    state: list[int] = (
-        np.random.SeedSequence(seed, spawn_key=(use, *key)).generate_state(n).tolist()
-    )
-    return state
+    sequence = np.random.SeedSequence(seed, spawn_key=(use, *key))
+    return list(sequence.generate_state(n).tolist())
 
 
 def seed_globals(seed: int, device: torch.device) -> None:

@@ -67,16 +67,13 @@ def save(
     stores: list[Store],
 ) -> None:
     state, first = rng.bit_generator.state, stores[0]
-    random_state = (
-        *(hex(state["state"][k]) for k in ("state", "inc")),
-        state["has_uint32"],
-        state["uinteger"],
-    )
+    words = hex(state["state"]["state"]), hex(state["state"]["inc"])
+    random_state = (*words, state["has_uint32"], state["uinteger"])
     options = options | {"priority": options["priority"] and asdict(options["priority"])}
     form = None if first.schema is None else Form.of(first.schema, first.frame_stack)
     with replacing(Path(path)) as file, zipfile.ZipFile(file, "w") as archive:
         shards = [_write_store(archive, i, store) for i, store in enumerate(stores)] if form else []
-        header = _Header(FORMAT, VERSION, kind, options, random_state, form, shards)  # type: ignore[arg-type]
+        header = _Header(FORMAT, VERSION, kind, options, random_state, form, shards)
         archive.writestr(zipfile.ZipInfo("header.json"), msgspec.json.encode(header))
 
 
@@ -100,9 +97,8 @@ def _write_store(archive: zipfile.ZipFile, shard: int, store: Store) -> _Shard:
         write("priority", [store.tree.values[slots].astype("<f8")])
     for name, path, table, pieces in _bulk(store, slots, used):
         write(name, (store.read(table, rows, [path])[path] for rows in pieces))
-    return _Shard(
-        store.ids.start, len(slots), len(used), float(store.tree.largest) if store.tree else 1.0
-    )
+    largest = store.tree.largest if store.tree else 1.0
+    return _Shard(store.ids.start, len(slots), len(used), largest)
 
 
 def _bulk(
@@ -160,10 +156,8 @@ def opened(path: str | os.PathLike[str], kind: str) -> Iterator[Saved]:
 def _check_members(members: list[zipfile.ZipInfo], length: int) -> None:
     if any(m.compress_type or m.compress_size != m.file_size or m.flag_bits & 1 for m in members):
         raise ValueError("it is compressed, encrypted or damaged")
-    if (
-        any(not 0 <= m.header_offset < length for m in members)
-        or sum(m.file_size for m in members) > length
-    ):
+    inside = all(0 <= m.header_offset < length for m in members)
+    if not inside or sum(m.file_size for m in members) > length:
         raise ValueError("it is cut short or damaged")
 
 
@@ -218,18 +212,15 @@ def _read_store(archive: zipfile.ZipFile, number: int, store: Store, shard: _Sha
         store.rows[name][slots] = values
     store.frames["earlier"][: shard.frames] = earlier
     if store.priority and store.tree:
-        priorities = np.append(
-            next(read("priority", "<f8", [(shard.rows,)])), shard.largest_priority
-        )
-        store.priority.checked(priorities)
+        (priorities,) = read("priority", "<f8", [(shard.rows,)])
+        priorities = store.priority.checked(np.append(priorities, shard.largest_priority))
         store.tree.values[slots], store.tree.record[0] = priorities[:-1], priorities[-1]
 
     assert store.schema is not None
     for name, path, table, pieces in _bulk(store, slots, np.arange(shard.frames)):
         dtype, shape = store.schema[path]
-        for rows, values in zip(
-            pieces, read(name, dtype, [(len(r), *shape) for r in pieces]), strict=True
-        ):
+        arrays = read(name, dtype, [(len(rows), *shape) for rows in pieces])
+        for rows, values in zip(pieces, arrays, strict=True):
             table.write(np.column_stack([rows, np.arange(len(rows))]), {path: values})
     store.counters[[FIRST, END, FRAMES]] = shard.first, shard.first + shard.rows, shard.frames
     store.rebuild()

@@ -133,11 +133,9 @@ def _set(
         n = m
         for parent in changed[:n]:
             at = starts[level] + parent * _FAN
-            halves = (
-                _sum4(nodes, at) + _sum4(nodes, at + 4),
-                _sum4(nodes, at + 8) + _sum4(nodes, at + 12),
-            )
-            nodes[starts[level + 1] + parent] = halves[0] + halves[1]
+            left = _sum4(nodes, at) + _sum4(nodes, at + 4)
+            right = _sum4(nodes, at + 8) + _sum4(nodes, at + 12)
+            nodes[starts[level + 1] + parent] = left + right
 
 
 @kernel

@@ -46,10 +46,9 @@ class HostTable:
     def write(self, copies: np.ndarray, source: Columns, more: Columns | None = None) -> None:
         for path, column in self._columns.items():
             if path in source:
+                first = np.frombuffer(source[path], np.uint8)
                 rest = np.frombuffer(more[path], np.uint8) if more else _NOTHING
-                _scatter(
-                    column, self._sizes[path], copies, np.frombuffer(source[path], np.uint8), rest
-                )
+                _scatter(column, self._sizes[path], copies, first, rest)
 
     def gather(self, rows: np.ndarray, shape: tuple[int, ...], paths: list[Path]) -> Tensors:
         tensors = {}

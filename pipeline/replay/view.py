@@ -32,9 +32,8 @@ class View:
             object.__setattr__(self, "window", sides)
 
     def check_names(self, schema: Schema, prioritized: bool) -> None:
-        added = (
-            ["id", "discount"] + ["weight"] * prioritized + ["mask", "anchor"] * bool(self.window)
-        )
+        added = ["id", "discount"] + ["weight"] * prioritized
+        added += ["mask", "anchor"] * bool(self.window)
         for path in schema:
             if path[0] in added:
                 raise ValueError(f"Samples have a column {path[0]!r} of their own. Rename yours.")

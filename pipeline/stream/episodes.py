@@ -72,12 +72,8 @@ def _find_ends(
             running[e, 1] += 1
             if terminated[t, e] | truncated[t, e]:
                 if running[e, 1] > 0:
-                    rows[n, 0], rows[n, 1], rows[n, 2], rows[n, 3] = (
-                        running[e, 0],
-                        running[e, 1],
-                        worker,
-                        e,
-                    )
+                    rows[n, 0], rows[n, 1] = running[e, 0], running[e, 1]
+                    rows[n, 2], rows[n, 3] = worker, e
                     n += 1
                 running[e, 0] = running[e, 1] = 0.0
     return rows[:n]

@@ -1,10 +1,14 @@
 """Sharing an evaluation out among the workers."""
 
+import importlib.util
+from pathlib import Path
+from typing import Any
+
 from pipeline.data.part import Part
 from pipeline.policy.versions import Snapshot
 from pipeline.stream.session import Session, Wait
 from pipeline.stream.tickets import Open
-from pipeline.wire.messages import Job
+from pipeline.wire.messages import VIDEO, Job
 
 
 class Evaluation:
@@ -21,12 +25,13 @@ class Evaluation:
         episodes: int,
         seed: int,
         rows: bool,
-        video: str,
+        films: list[Path],
     ) -> None:
-        self._session, self._seed = session, seed
+        self._session, self._seed, self._films = session, seed, films
+        video: Any = films[0].suffix.lower() if films else ""
         share, extra = divmod(episodes, session.spec.workers)
         self._shares = [
-            Job(worker, share + (worker < extra), rows, "" if worker else video)  # type: ignore[arg-type]
+            Job(worker, share + (worker < extra), rows, "" if worker else video)
             for worker in range(min(episodes, session.spec.workers))
         ]
         self._jobs = [(snapshot, job) for snapshot in snapshots for job in self._shares]
@@ -35,14 +40,16 @@ class Evaluation:
         self._parts: dict[int, Part] = {}
 
     def run(self) -> list[list[Part]]:
-        """Each policy's parts."""
+        """Each policy's parts. It also writes each policy's film, if there are any."""
         parts = self._session.wait(Wait(self._advance, self._awaited))
-        return [parts[i : i + len(self._shares)] for i in range(0, len(parts), len(self._shares))]
+        played = [parts[i : i + len(self._shares)] for i in range(0, len(parts), len(self._shares))]
+        for path, (filmed, *_) in zip(self._films, played, strict=False):
+            path.write_bytes(filmed.columns.pop(VIDEO).tobytes())
+        return played
 
     def _awaited(self) -> list[int]:
-        return [entry.ticket.worker for entry in self._running] or list(
-            range(self._session.spec.workers)
-        )
+        busy = [entry.ticket.worker for entry in self._running]
+        return busy or list(range(self._session.spec.workers))
 
     def _advance(self) -> list[Part] | None:
         session, tickets = self._session, self._session.tickets
@@ -56,11 +63,8 @@ class Evaluation:
             elif entry in self._running and not session.crew.present(worker):
                 self._file(self._running.pop(entry), None)
         for worker in range(tickets.workers):
-            if (
-                self._pending
-                and session.crew.present(worker)
-                and not tickets.head(worker, "evaluate")
-            ):
+            idle = session.crew.present(worker) and not tickets.head(worker, "evaluate")
+            if idle and self._pending:
                 number = self._pending.pop()
                 snapshot, job = self._jobs[number]
                 entry = tickets.issue(worker, snapshot, self._seed, job)
@@ -75,4 +79,15 @@ class Evaluation:
             self._pending.append(number)
         else:
             part.worker = self._jobs[number][1].worker
+            part.key = None  # nothing follows an evaluation
             self._parts[number] = part
+
+
+def video_paths(path: Path, policies: int, numbered: bool) -> list[Path]:
+    """Where each policy's film goes. Refuses, before any playing, what could not be written."""
+    if path.suffix.lower() not in (".mp4", ".gif"):
+        raise ValueError(f"video must name an .mp4 or a .gif file, not {str(path)!r}.")
+    if importlib.util.find_spec("imageio") is None:
+        raise ImportError('video= needs the "video" extra: pip install ".[video]" in your clone.')
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return [path.with_stem(f"{path.stem}-{i}") if numbered else path for i in range(policies)]

@@ -12,12 +12,14 @@ from pipeline.data.chunk import Chunk
 from pipeline.policy.versions import Snapshot
 from pipeline.stream.episodes import EpisodeCounter
 from pipeline.stream.session import Session, Wait
-from pipeline.stream.stats import Stats, Tally, Timings
+from pipeline.stream.stats import Stats, Tally
 from pipeline.stream.tickets import Open
+from pipeline.stream.timings import Timings
 from pipeline.wire.messages import Report
 
 _RECENT_EPISODES = 100
 _REPORT_SECONDS = 0.5
+_UNREPORTED = ("records", "ids", "episodes_per_second", "in_flight", "worker_pids")
 
 
 class Feed:
@@ -55,18 +57,16 @@ class Feed:
             self._lags.append(self.snapshot.version - entry.ticket.version)
 
         self._in_round = (self._in_round + len(entries)) % self._spec.workers
-        if self.tally.steps >= (self._spec.total_steps or math.inf) and (
-            rollout or not self._in_round
-        ):
+        round_is_over = rollout or not self._in_round
+        if round_is_over and self.tally.steps >= (self._spec.total_steps or math.inf):
             self.ended = self._session.finished = True
         if perf_counter() - self._reported_at > _REPORT_SECONDS:
             self._session.tell(Report(self._figures()))
             self._reported_at = perf_counter()
 
         parts, version = [e.content for e in entries], min(e.ticket.version for e in entries)
-        chunk = Chunk(
-            parts, self._delivered, None if rollout else parts[0].worker, version, self._spec.seed
-        )
+        worker = None if rollout else parts[0].worker
+        chunk = Chunk(parts, self._delivered, worker, version, self._spec.seed)
         self._delivered += 1
         self._held, self._delivered_at = len(entries), perf_counter()
         return chunk
@@ -97,15 +97,11 @@ class Feed:
         )
 
     def _attempt(self, rollout: bool) -> list[Open] | None:
-        tickets = self._tickets
+        tickets, crew = self._tickets, self._session.crew
         while True:
             for entry in tickets.renew(self.snapshot):
                 self._session.send(entry)
-            taken = (
-                tickets.next_rollout(self._session.crew.excused())
-                if rollout
-                else tickets.next_chunk()
-            )
+            taken = tickets.next_rollout(crew.excused()) if rollout else tickets.next_chunk()
             for entry in taken or ():
                 self._session.settle(entry)
             if taken or not tickets.owes:  # a void answer leaves a permit to return
@@ -118,16 +114,7 @@ class Feed:
     def _figures(self) -> dict[str, Any]:
         """What `pipeline top` shows."""
         stats = self.stats()
-        names = (
-            "steps",
-            "episodes",
-            "mean_return",
-            "mean_length",
-            "policy_lag",
-            "restarts",
-            "bottleneck",
-        )
-        figures = {name: getattr(stats, name) for name in names}
+        figures = {name: x for name, x in vars(stats).items() if name not in _UNREPORTED}
         earlier, self._reported_steps = self._reported_steps, stats.steps
         recent = stats.steps_per_second
         if earlier:

@@ -167,9 +167,8 @@ class Session:
                 layout = tuple(column for column in full_layout(answer) if column[0] != VIDEO)
                 chunk_schema(layout, None, self.spec.frame_stack)
             except BadMessage as error:
-                raise WorkerError(
-                    f"worker {answer.worker} sent a bad evaluation: {error}"
-                ) from None
+                reason = f"worker {answer.worker} sent a bad evaluation: {error}"
+                raise WorkerError(reason) from None
         return read_part(answer, body, self.spec, self._segments, keep=True)
 
     def _check_crew(self, wait: Wait[Any], stuck: bool) -> None:

@@ -1,6 +1,5 @@
 """The learner's view of a run."""
 
-import importlib.util
 import logging
 import math
 import os
@@ -20,12 +19,12 @@ from pipeline.policy.randomness import Use, seeds
 from pipeline.policy.versions import Snapshot, Snapshotter
 from pipeline.stream.crew import Crew
 from pipeline.stream.episodes import EpisodeCounter
-from pipeline.stream.evaluation import Evaluation
+from pipeline.stream.evaluation import Evaluation, video_paths
 from pipeline.stream.feed import Feed
 from pipeline.stream.session import Session
 from pipeline.stream.stats import Stats, Tally
 from pipeline.wire import codec
-from pipeline.wire.messages import VIDEO, Weights
+from pipeline.wire.messages import Weights
 
 log = logging.getLogger("pipeline")
 
@@ -242,21 +241,16 @@ class Stream:
         episodes = whole("episodes", episodes, 1)
         many = isinstance(policy, (list, tuple))
         policies = list(policy) if many else [policy]
-        paths = _video_paths(Path(video), len(policies), many) if video is not None else []
+        films = video_paths(Path(video), len(policies), many) if video is not None else []
         snapshots = [self._snapshot(next(self._evaluated_versions), p, settings) for p in policies]
         (seed,) = seeds(self.spec.seed, Use.EVALUATING, next(self._evaluations))
-        suffix, started = paths[0].suffix.lower() if paths else "", time.perf_counter()
-        results = []
+        evaluation = Evaluation(self._session, snapshots, episodes, seed, into is not None, films)
+        started, results = time.perf_counter(), []
         with self._feed.paused():
-            played = Evaluation(
-                self._session, snapshots, episodes, seed, into is not None, suffix
-            ).run()
-        for i, parts in enumerate(played):
-            if paths:
-                paths[i].write_bytes(parts[0].columns.pop(VIDEO).tobytes())
+            played = evaluation.run()
+        for parts in played:
             tally = Tally(started=started)
             for part in parts:
-                part.key = None  # nothing follows an evaluation
                 tally.add(part.steps, EpisodeCounter().add(part))
             if into is not None:
                 tally.ids = into.add(Chunk(parts, worker=None))
@@ -267,10 +261,9 @@ class Stream:
         latest = self._feed.snapshot
         merged = latest.settings
         if settings:
-            merged = merged | {
-                name: codec.plain(x, f"The setting {name}", 1) for name, x in settings.items()
-            }
-            codec.encode(Weights(MAX_SEED, version, merged))
+            plain = {k: codec.plain(x, f"The setting {k}", 1) for k, x in settings.items()}
+            merged = merged | plain
+            codec.encode(Weights(MAX_SEED, version, merged))  # refuses now what could not be sent
         if policy is None:
             return Snapshot(version, latest.tensors, merged)
         return Snapshot(version, self._snapshotter.copy(policy, same_code=version < 0), merged)
@@ -280,12 +273,3 @@ class Stream:
         # Only an unbroken range is kept whole, so that a long run's stats stay small.
         tally.ids = join_ids([tally.ids, ids]) if adjacent(tally.ids, ids) else ids
         return ids
-
-
-def _video_paths(path: Path, policies: int, numbered: bool) -> list[Path]:
-    if path.suffix.lower() not in (".mp4", ".gif"):
-        raise ValueError(f"video must name an .mp4 or a .gif file, not {str(path)!r}.")
-    if importlib.util.find_spec("imageio") is None:
-        raise ImportError('video= needs the "video" extra: pip install ".[video]" in your clone.')
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return [path.with_stem(f"{path.stem}-{i}") if numbered else path for i in range(policies)]

@@ -71,18 +71,8 @@ class Tickets:
     def issue(self, worker: int, snapshot: Any, seed: int, job: Job | None = None) -> Open:
         line = self._lines[worker, "train" if job is None else "evaluate"]
         index, age = line.end, line.end - line.origin
-        ticket = Ticket(
-            self.run,
-            worker,
-            index,
-            line.floor,
-            snapshot.version,
-            seed,
-            self._epoch,
-            age,
-            self._host,
-            job,
-        )
+        place = (self.run, worker, index, line.floor)
+        ticket = Ticket(*place, snapshot.version, seed, self._epoch, age, self._host, job)
         entry = line.open[index] = Open(ticket, snapshot, next(self._clock))
         return entry
 

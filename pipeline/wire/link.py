@@ -62,9 +62,8 @@ class Link:
             try:
                 message, body = codec.decode(sockets.receive(self._socket))
             except BadMessage as error:
-                raise Refused(
-                    f"{self.endpoint} is not a collector that we can read. {error}"
-                ) from None
+                reason = f"{self.endpoint} is not a collector that we can read. {error}"
+                raise Refused(reason) from None
             if isinstance(message, Refusal):
                 self.welcomed = False
                 raise Refused(f"The collector refused this {self.hello.role}: {message.reason}")
@@ -97,9 +96,8 @@ class Link:
             if self.welcomed:
                 heard, patience = time.monotonic(), PATIENCE
             elif time.monotonic() - heard > patience:
-                log.warning(
-                    "This %s is waiting for a collector at %s.", self.hello.role, self.endpoint
-                )
+                role = self.hello.role
+                log.warning("This %s is waiting for a collector at %s.", role, self.endpoint)
                 patience *= 2
 
     def reconnect(self) -> None:

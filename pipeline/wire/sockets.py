@@ -113,12 +113,8 @@ def send(sock: zmq.Socket, frames: list[Frame]) -> None:
     """Never blocks, and does not copy large frames: they must not change afterwards."""
     last = len(frames) - 1
     for i, frame in enumerate(frames):
-        _send(
-            sock,
-            frame,
-            _NOW if i == last else _NOW | _MORE,
-            type(frame) is not zmq.Frame and len(frame) < _COPY_BYTES,
-        )
+        copy = type(frame) is not zmq.Frame and len(frame) < _COPY_BYTES
+        _send(sock, frame, _NOW if i == last else _NOW | _MORE, copy)
 
 
 def readable(sock: zmq.Socket) -> bool:

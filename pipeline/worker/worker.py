@@ -69,9 +69,8 @@ class _Run:
             work = partial(self._evaluate, ticket, job)
             outcome = self._code.attempt(job.worker, work, lambda: None, evaluating=True)
         elif self._failure is None:
-            outcome = self._code.attempt(
-                ticket.worker, partial(self._roll_out, ticket), self._start_over
-            )
+            work = partial(self._roll_out, ticket)
+            outcome = self._code.attempt(ticket.worker, work, self._start_over)
             self._failure = outcome.error
         else:
             return ticket.answer(error=self._failure), ()
@@ -116,9 +115,8 @@ class _Run:
         key = (ticket.worker, ticket.age, 0 if self._envs else code.pulse.cells[RESTARTS])
         if self._envs is None:
             seed_globals(seeds(ticket.seed, Use.BUILDING, *key)[0], loaded.device)
-            self._envs = self._closing.enter_context(
-                open_envs(spec, spec.envs_per_worker, code.pulse)
-            )
+            opening = open_envs(spec, spec.envs_per_worker, code.pulse)
+            self._envs = self._closing.enter_context(opening)
         self._envs.configure(code.settings)
         if ticket.epoch != self._epoch:
             self._runner = Runner(self._envs, loaded, ticket.seed, Use.ACTING, key)

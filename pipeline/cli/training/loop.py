@@ -8,8 +8,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,12 +17,9 @@ import pipeline as pl
 from pipeline.cli.training.folder import Folder, Progress
 from pipeline.cli.training.report import Report
 from pipeline.cli.training.tasks import find_task
-from pipeline.learners.common import Learner, Metrics, Settings
-from pipeline.learners.dqn import DQN
-from pipeline.learners.ppo import PPO
-from pipeline.learners.sac import SAC
+from pipeline.learners import LEARNERS
+from pipeline.learners.common import Metrics, Settings
 
-LEARNERS: dict[str, type[Learner]] = {"ppo": PPO, "dqn": DQN, "sac": SAC}
 _EVAL_EPISODES = 20
 _ROWS = 200  # of metrics in a run, unless that would leave the bar still for over...
 _ROW_SECONDS = 2.0
@@ -55,7 +50,7 @@ class Training:
             with self._open_pipeline() as pipe, _deferred_interrupt() as interrupted:
                 resumed = f" from step {self._before.steps:,}" if self._before.steps else ""
                 print(f"Training{resumed} in {folder.path}. For a live view:")
-                print(f"{command()} top {pipe.endpoint}", flush=True)
+                print(f"{program()} top {pipe.endpoint}", flush=True)
                 progress = self._before
                 if progress.steps < settings.steps:
                     progress = self._train(pipe, checkpoint_seconds, interrupted)
@@ -71,10 +66,6 @@ class Training:
         if self._before.steps:  # a resumed run must not replay the episodes that it began with
             seed = int(np.random.SeedSequence([seed, self._before.steps]).generate_state(1)[0])
             torch.manual_seed(seed)
-        sizes = {
-            name: getattr(settings, name)
-            for name in ("workers", "envs_per_worker", "horizon", "prefetch")
-        }
         return pl.Pipeline(
             self._task.make,
             self._learner.policy,
@@ -82,7 +73,10 @@ class Training:
             frame_stack=self._task.frame_stack,
             total_steps=max(1, settings.steps - self._before.steps),
             seed=seed,
-            **sizes,
+            workers=settings.workers,
+            envs_per_worker=settings.envs_per_worker,
+            horizon=settings.horizon,
+            prefetch=settings.prefetch,
         )
 
     def _train(
@@ -98,9 +92,8 @@ class Training:
             for metrics in updates:
                 now = self._progress(pipe)
                 due = now.steps - reported.steps >= settings.steps / _ROWS
-                if (
-                    due or now.seconds - reported.seconds > _ROW_SECONDS
-                ) and reported.steps < now.steps < settings.steps:
+                due |= now.seconds - reported.seconds > _ROW_SECONDS
+                if due and reported.steps < now.steps < settings.steps:
                     report.add(self._row(pipe, metrics))
                     reported = now
                 if interrupted.is_set():
@@ -119,10 +112,8 @@ class Training:
         return Progress(self._before.steps + pipe.stats().steps, self._before.seconds + seconds)
 
     def _row(self, pipe: pl.Pipeline, metrics: Metrics) -> dict[str, float]:
-        stats, names = (
-            pipe.stats(),
-            ("mean_return", "mean_length", "steps_per_second", "policy_lag"),
-        )
+        stats = pipe.stats()
+        names = ("mean_return", "mean_length", "steps_per_second", "policy_lag")
         row = vars(self._progress(pipe)) | {name: getattr(stats, name) for name in names}
         return row | {name: value.detach().float().mean().item() for name, value in metrics.items()}
 
@@ -144,18 +135,6 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def command() -> str:
+def program() -> str:
     """How to run this program from the user's shell."""
     return "pipeline" if shutil.which("pipeline") else f"{shlex.quote(sys.executable)} -m pipeline"
-
-
-def play(folder: Folder, episodes: int, seed: int, video: Path | None) -> pl.Stats:
-    env_id, algo, saved = folder.description()
-    task = find_task(env_id)
-    policy = LEARNERS[algo](task, LEARNERS[algo].settings_type(**saved), torch.device("cpu")).policy
-    policy.load_state_dict(folder.load("policy.pt"))
-    make = task.make if video is None else partial(task.make, render_mode="rgb_array")
-    # With one environment, a video shows every episode.
-    sizes: dict[str, Any] = {"workers": 1, "envs_per_worker": 1} if video else {}
-    with pl.Pipeline(make, policy, frame_stack=task.frame_stack, seed=seed, **sizes) as pipe:
-        return pipe.evaluate(policy, episodes, video=video, greedy=True)

@@ -1,6 +1,7 @@
 """Showing and recording a run's progress: a bar or plain lines, CSV, TensorBoard and a curve."""
 
 import csv
+import io
 import math
 import time
 from pathlib import Path
@@ -66,12 +67,11 @@ class Report:
 
     def _write_table(self) -> None:
         names = dict.fromkeys(name for row in self._rows for name in row)
-        lines = [
-            names,
-            *([f"{row[n]:.12g}" if n in row else "" for n in names] for row in self._rows),
-        ]
+        writer = csv.DictWriter(text := io.StringIO(), names, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows({name: f"{x:.12g}" for name, x in row.items()} for row in self._rows)
         with replacing(self._folder / "metrics.csv") as file:
-            file.write("".join(",".join(line) + "\n" for line in lines).encode())
+            file.write(text.getvalue().encode())
 
     def _draw_curve(self) -> None:
         from matplotlib.figure import Figure

@@ -43,11 +43,8 @@ def make(env_id: str, **options: Any) -> gym.Env[Any, Any]:
         ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
         return gym.wrappers.AtariPreprocessing(gym.make(env_id, frameskip=1, **options))
     env = gym.make(env_id, disable_env_checker=True, **options)
-    return (
-        env
-        if env.spec and env.spec.max_episode_steps
-        else gym.wrappers.TimeLimit(env, _EPISODE_LIMIT)
-    )
+    limited = env.spec and env.spec.max_episode_steps
+    return env if limited else gym.wrappers.TimeLimit(env, _EPISODE_LIMIT)
 
 
 def _missing(env_id: str, error: Exception) -> str:

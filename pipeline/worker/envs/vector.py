@@ -63,9 +63,8 @@ class VectorEnvs(Envs):
     def reset(self, seeds: list[int]) -> Columns:
         env = self.envs[0]
         # Native envs take one seed, as a C int, and count up from it.
-        seed: Any = (
-            seeds if isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv)) else seeds[0] >> 2
-        )
+        native = not isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
+        seed = seeds[0] >> 2 if native else seeds
         if self._seed_pool:  # EnvPool is seeded when built, and by default all workers alike
             config = type(env.spec).gen_config(**{**env.config, "seed": seed})
             env.close()

@@ -1,0 +1,50 @@
+"""The life of a process that a supervisor has forked."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+
+import pipeline as pl
+from pipeline.data.errors import Refused
+from pipeline.launch.orders import Orders, Post
+from pipeline.policy.pulse import Pulse
+
+#: The exit status of a process that the collector turned away, which a restart would not help.
+REFUSED = 78
+_LAST_WORDS_CHARS = 8000
+
+
+def live(orders: Orders, post: Post, pulse: Pulse, last_words: Connection, lifeline: int) -> None:
+    """Holds the post. If the pipe `lifeline` closes, it dies with all that it has started."""
+    os.setpgid(0, 0)
+    threading.Thread(target=_die_with_supervisor, args=[lifeline], daemon=True).start()
+    try:
+        _work(orders, post, pulse)
+    except Refused as error:
+        last_words.send(str(error))
+        sys.exit(REFUSED)
+    except Exception as error:
+        last_words.send(f"{error}\n\nRemote {traceback.format_exc()}"[-_LAST_WORDS_CHARS:])
+        sys.exit(1)
+
+
+def _work(orders: Orders, post: Post, pulse: Pulse) -> None:
+    endpoint, insecure = orders.endpoint, orders.insecure
+    if post.role == "collector":
+        from pipeline.collector.server import serve
+
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it has nothing to put away
+        serve(orders.parcel.terms, endpoint, insecure)
+    elif post.role == "worker":
+        worker = pl.Worker(orders.parcel.open(), endpoint, insecure=insecure)
+        worker.run(slot=post.number, pulse=pulse)
+    else:
+        pl.Enricher(orders.parcel.open(), endpoint, insecure=insecure).run(pulse=pulse)
+
+
+def _die_with_supervisor(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    os.killpg(0, signal.SIGKILL)
