@@ -9,7 +9,6 @@ import argparse
 import logging
 import random
 import signal
-import statistics
 import threading
 import time
 from collections import Counter
@@ -71,15 +70,12 @@ class Audit:
         obs, after = rows["obs"], rows["next_obs"]
         steps = obs[0, :, STEP] + np.arange(len(obs))[:, None]
         assert chunk.worker == chunk.index % workers, "out of order"
-        assert (obs[..., LIFE] == obs[0, :, LIFE]).all() and (
-            after[..., LIFE] == obs[..., LIFE]
-        ).all()
-        assert (obs[..., STEP] == steps).all() and (
-            after[..., ACTION + 1 :] == steps[..., None] + 1
-        ).all()
-        assert (rows["action"] == chunk.policy_version).all() and (
-            after[..., ACTION] == rows["action"]
-        ).all()
+        assert (obs[..., LIFE] == obs[0, :, LIFE]).all()
+        assert (after[..., LIFE] == obs[..., LIFE]).all()
+        assert (obs[..., STEP] == steps).all()
+        assert (after[..., ACTION + 1 :] == steps[..., None] + 1).all()
+        assert (rows["action"] == chunk.policy_version).all()
+        assert (after[..., ACTION] == rows["action"]).all()
         assert (rows["stamp"] == steps + chunk.policy_version).all(), "enriched wrongly"
         assert (rows["terminated"] == ((steps + 1) % 37 == 0)).all() and not rows["truncated"].any()
         for env, (life, first) in enumerate(obs[0, :, :ACTION].tolist()):
@@ -99,9 +95,8 @@ def torment(seed: int, interval: float, done: threading.Event, dealt: Counter, u
     while not done.wait(rng.uniform(0, 2 * interval)):
         with suppress(psutil.Error, IndexError):
             family = [me, *me.children(recursive=True)]
-            usage.append(
-                (sum(p.memory_full_info().pss for p in family), sum(p.num_fds() for p in family))
-            )
+            memory = sum(process.memory_full_info().pss for process in family)
+            usage.append((memory, sum(process.num_fds() for process in family)))
             if rng.random() < 0.02:
                 family[1].kill()
                 dealt["supervisor SIGKILL"] += 1
@@ -118,9 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--interval", type=float, default=0.5, help="mean seconds between signals")
-    parser.add_argument(
-        "--size", type=int, default=1024, help="of an observation; 1024 uses shared memory"
-    )
+    parser.add_argument("--size", type=int, default=1024, help="of obs; 1024 uses shared memory")
     parser.add_argument("--endpoint")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
@@ -132,9 +125,8 @@ def main() -> None:
     options |= {"max_restarts": 10**6, "step_timeout": 1, "endpoint": args.endpoint}
     with pl.Pipeline(lambda: Witness(args.size), policy, **options) as pipe:
         audit.check(pipe.next(), pipe.spec.workers)
-        tormentor = threading.Thread(
-            target=torment, args=(args.seed, args.interval, done, dealt, usage)
-        )
+        plan = (args.seed, args.interval, done, dealt, usage)
+        tormentor = threading.Thread(target=torment, args=plan)
         tormentor.start()
         deadline = time.monotonic() + args.seconds
         try:
@@ -153,9 +145,7 @@ def main() -> None:
     )
     quarter = len(usage) // 4
     for i, name in enumerate(["bytes of memory", "descriptors"]):
-        early, late = (
-            statistics.median(u[i] for u in usage[k * quarter :][:quarter]) for k in (1, 3)
-        )
+        early, late = (np.median(usage[k * quarter :][:quarter], axis=0)[i] for k in (1, 3))
         print(f"Median {name}: {early:,.0f} in the second quarter, {late:,.0f} in the last.")
         assert quarter < 20 or late < 1.1 * early, f"{name} grew"
     assert not psutil.Process().children(), "processes were left behind"

@@ -19,7 +19,8 @@ import numpy as np
 
 import pipeline as pl
 
-SUITES = ("classic_control", "toy_text", "mujoco")
+SUITES = tuple(f"gymnasium.envs.{name}." for name in ("classic_control", "toy_text", "mujoco"))
+COLUMNS = ("obs", "reward", "next_obs", "terminated", "truncated")
 OTHERS = ["ALE/Breakout-v5", "MiniGrid-DoorKey-5x5-v0", "simple_spread_v4"]
 
 
@@ -71,43 +72,30 @@ def row(tree, i: int):
 
 def check(name: str, steps: int) -> int:
     buffer, seed_file = pl.ReplayBuffer(4 * steps + 200), Path("seed").resolve()
-    with pl.Pipeline(
-        partial(make, name, seed_file), workers=1, envs_per_worker=1, horizon=50
-    ) as pipe:
+    env = partial(make, name, seed_file)
+    with pl.Pipeline(env, workers=1, envs_per_worker=1, horizon=50) as pipe:
         pipe.collect(steps=steps, into=buffer)
     stored = buffer.all()
     actions = (row(stored["action"], i) for i in range(len(buffer)))
     replayed = replay(make(name), int(seed_file.read_text()), actions)
     for i, (obs, reward, *rest) in zip(range(len(buffer)), replayed, strict=False):
-        found = tuple(
-            row(stored[k], i) for k in ("obs", "reward", "next_obs", "terminated", "truncated")
-        )
+        found = tuple(row(stored[column], i) for column in COLUMNS)
         np.testing.assert_equal(found, (obs, np.float32(reward), *rest), f"{name}, row {i}")
     return len(buffer)
 
 
 def main() -> None:
-    suites = [
-        k
-        for k, v in gym.registry.items()
-        if any(f"gymnasium.envs.{s}." in str(v.entry_point) for s in SUITES)
-    ]
+    suites = [name for name, x in gym.registry.items() if str(x.entry_point).startswith(SUITES)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=suites + OTHERS)
     parser.add_argument("--steps", type=int, default=500)
     args = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        chdir(folder),
-    ):  # MuJoCo writes a log where it runs
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):  # MuJoCo leaves a log
         for name in args.names:
             try:
                 make(name).close()
             except Exception as error:
-                print(
-                    f"{name}: Gymnasium itself cannot build it here: {error!r:.100}",
-                    file=sys.stderr,
-                )
+                print(f"{name}: Gymnasium cannot build it: {error!r:.100}", file=sys.stderr)
             else:
                 print(f"{name}: {check(name, args.steps)} rows equal", flush=True)
 

@@ -32,14 +32,9 @@ class Walker:
     def answer(self, ticket: dict) -> list[bytes]:
         header = {"kind": "answer", **{key: ticket[key] for key in ("run", "worker", "index")}}
         if "job" in ticket:
-            return [
-                msgpack.packb(
-                    header | {"lane": "evaluate", "error": "This worker does not evaluate."}
-                )
-            ]
-        self.kept = {
-            index: frames for index, frames in self.kept.items() if index >= ticket["floor"]
-        }
+            header |= {"lane": "evaluate", "error": "This worker does not evaluate."}
+            return [msgpack.packb(header)]
+        self.kept = {i: frames for i, frames in self.kept.items() if i >= ticket["floor"]}
         if ticket["index"] > self.newest:
             self.newest = ticket["index"]
             self.kept[self.newest] = self.chunk(ticket, header)
@@ -48,9 +43,7 @@ class Walker:
     def chunk(self, ticket: dict, header: dict) -> list[bytes]:
         if self.epoch != ticket.get("epoch", 0):
             self.epoch, self.position, self.sequence = ticket.get("epoch", 0), 0, 0
-            self.random = random.Random(
-                f"{ticket['seed']} {ticket['worker']} {ticket.get('age', 0)}"
-            )
+            self.random = random.Random(str([ticket.get(k, 0) for k in ("seed", "worker", "age")]))
             self.incarnation = random.getrandbits(63)
         obs, actions, rewards, ends, finals = [self.position], [], [], [], []
         for _ in range(HORIZON):
@@ -74,9 +67,8 @@ class Walker:
         }
         layout, frames = [], []
         for name, (dtype, values) in columns.items():
-            layout.append(
-                [[name], dtype, [len(values)] if name == "final_obs" else [len(values), 1]]
-            )
+            shape = [len(values)] if name == "final_obs" else [len(values), 1]
+            layout.append([[name], dtype, shape])
             data = struct.pack(f"<{len(values)}{CODES[dtype]}", *values)
             frames.append(data + bytes(-len(data) % 8))
         header |= {"layout": layout, "incarnation": self.incarnation, "sequence": self.sequence}
@@ -85,30 +77,21 @@ class Walker:
 
 
 def secret_key(side: str) -> bytes:
-    return z85.encode(
-        hashlib.sha256(f"pipeline {side} {os.environ['PIPELINE_KEY'].strip()}".encode()).digest()
-    )
+    secret = os.environ["PIPELINE_KEY"].strip()
+    return z85.encode(hashlib.sha256(f"pipeline {side} {secret}".encode()).digest())
 
 
 def main(endpoint: str) -> None:
     socket = zmq.Context().socket(zmq.DEALER)
     socket.linger = 0
     if endpoint.startswith("tcp://"):
-        socket.curve_secretkey, socket.curve_publickey = (
-            secret_key("client"),
-            zmq.curve_public(secret_key("client")),
-        )
+        socket.curve_secretkey = secret_key("client")
+        socket.curve_publickey = zmq.curve_public(secret_key("client"))
         socket.curve_serverkey = zmq.curve_public(secret_key("server"))
     connections = socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED)
     socket.connect(endpoint)
-    hello = {
-        "kind": "hello",
-        "protocol": 1,
-        "role": "worker",
-        "token": random.getrandbits(63),
-        "attempt": 0,
-    }
-    hello |= {"terms": TERMS, "pid": os.getpid()}
+    hello = {"kind": "hello", "protocol": 1, "role": "worker", "token": random.getrandbits(63)}
+    hello |= {"attempt": 0, "terms": TERMS, "pid": os.getpid()}
     welcomed, run, walker = False, None, None
     while True:
         if connections in zmq.select([socket, connections], [], [])[0]:

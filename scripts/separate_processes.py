@@ -53,12 +53,8 @@ def learn(pipe: pl.Stream) -> str:
 
 def main(endpoint: str) -> None:
     roles = ["worker"] * spec.workers + ["enricher"] * spec.enrichers + ["collector"]
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", "pipeline", role, f"{__file__}:spec", "--endpoint", endpoint]
-        )
-        for role in roles
-    ]
+    program, where = [sys.executable, "-m", "pipeline"], ["--endpoint", endpoint]
+    processes = [subprocess.Popen([*program, role, f"{__file__}:spec", *where]) for role in roles]
     try:
         with pl.connect(spec, endpoint) as pipe:
             separate = learn(pipe)

@@ -81,10 +81,11 @@ def bare_loop(work: Workload) -> Advance:
 
 
 @contextmanager
-def ours(work: Workload, **options: Any) -> Advance:
-    width, buffer = work.envs // CORES, pl.ReplayBuffer(max(CAPACITY, 4 * work.envs * work.horizon))
+def ours(work: Workload, workers: int = CORES, device: Any = "cpu", **options: Any) -> Advance:
+    width = work.envs // workers
+    buffer = pl.ReplayBuffer(max(CAPACITY, 4 * work.envs * work.horizon), device)
     options = {"frame_stack": 4 if work.env == "Pong" else None, **options}
-    sizes = {"workers": CORES, "envs_per_worker": width, "horizon": work.horizon}
+    sizes = {"workers": workers, "envs_per_worker": width, "horizon": work.horizon}
     with pl.Pipeline(partial(work.make_env, width), work.make_policy(), **sizes, **options) as pipe:
         yield lambda: len(buffer.add(next(pipe)))
 

@@ -4,14 +4,17 @@ The base run is CartPole on 2 workers x 32 environments x 64 steps, with a 64-64
 """
 
 import argparse
+import asyncio
 import os
 import secrets
 import socket
 import statistics
 from functools import partial
+from itertools import islice
 
 import gymnasium as gym
 import torch
+from contestants import CAPACITY
 from timing import rate, show
 from torch import nn
 from workloads import Network, Workload
@@ -68,34 +71,71 @@ def features() -> dict[str, tuple[dict, dict]]:
         "`frame_stack=4`, against the wrapper": ({"frame_stack": 4, "policy": Stacked()}, wrapped),
         "One `info` column": ({"info": {"score": 0.0}}, {}),
         "`ObsNormalizer`": ({"policy": Normalized()}, {}),
-        "`publish` with a setting, every chunk": ({"publish": True}, {}),
+        "`publish` with a setting, every chunk": ({"read": publishing}, {}),
         "`SyncVectorEnv`, next-step": ({"env": partial(vector, "NextStep")}, {}),
         "`SyncVectorEnv`, same-step": ({"env": partial(vector, "SameStep")}, {}),
         "`SyncVectorEnv`, no autoreset": ({"env": partial(vector, "Disabled")}, {}),
-        "`collect`": ({"call": "collect"}, {}),
-        "`evaluate`, 2,000 episodes a call": ({"call": "evaluate"}, {}),
+        "`collect`": ({"read": collecting}, {}),
+        "`evaluate`, 2,000 episodes a call": ({"read": evaluating}, {}),
+        "`async for`": ({"read": awaiting}, {}),
+        "`batches`, 1 row drawn per row": ({"read": sampling}, {}),
+        "`tensors`, no buffer": ({"read": tensors}, {}),
+        "`tensors`, no buffer, images": (images | {"read": tensors}, images),
+        "`minibatches` of rollouts": ({"read": minibatches}, {}),
+        "`minibatches` of rollouts, images": (images | {"read": minibatches}, images),
+        "A `Pool`": ({"buffer": pl.Pool}, {}),
+        "A shared buffer": ({"buffer": partial(pl.ReplayBuffer, shared=True)}, {}),
         '`order="arrival"`': ({"order": "arrival"}, {}),
         "`prefetch=0`": ({"prefetch": 0}, {}),
         "Fault recovery": ({}, {"max_restarts": 0, "step_timeout": None}),
         "tcp, against ipc": (tcp(), {}),
+        "tcp, against ipc, images": (images | tcp(), images),
         "`insecure` tcp, against secure": (tcp(insecure=True), tcp()),
         "`insecure` tcp, against secure, images": (images | tcp(insecure=True), images | tcp()),
     }
 
 
-def measure(seconds: float, call: str = "next", publish: bool = False, **options: object) -> float:
-    buffer = pl.ReplayBuffer(20_000)
+def into(buffer: pl.ReplayBuffer, pipe: pl.Stream) -> int:
+    return len(buffer.add(next(pipe)))
+
+
+def publishing(buffer: pl.ReplayBuffer, pipe: pl.Stream) -> int:
+    pipe.publish(pipe.spec.policy, level=1)
+    return into(buffer, pipe)
+
+
+def awaiting(buffer: pl.ReplayBuffer, pipe: pl.Stream) -> int:
+    async def some() -> int:
+        return sum([len(buffer.add(await anext(pipe))) for _ in range(20)])
+
+    return asyncio.run(some())
+
+
+def collecting(buffer: pl.ReplayBuffer, pipe: pl.Stream) -> int:
+    return pipe.collect(steps=10_000, into=buffer).steps
+
+
+def evaluating(buffer: pl.ReplayBuffer, pipe: pl.Stream) -> int:
+    return pipe.evaluate(episodes=2000, into=buffer).steps
+
+
+def sampling(buffer: pl.ReplayBuffer, pipe: pl.Stream) -> int:
+    return sum(len(batch["id"]) for batch in islice(pipe.batches(buffer, 256), 64))
+
+
+def tensors(_: pl.ReplayBuffer, pipe: pl.Stream) -> int:
+    return next(pipe).tensors()["reward"].numel()
+
+
+def minibatches(_: pl.ReplayBuffer, pipe: pl.Stream) -> int:
+    return sum(len(batch["reward"]) for batch in next(pipe.rollouts()).minibatches(256))
+
+
+def measure(seconds: float, read=into, buffer=pl.ReplayBuffer, **options: object) -> float:
     with pl.Pipeline(**of(CARTPOLE, envs_per_worker=32) | options) as pipe:
-
-        def advance() -> int:
-            if publish:
-                pipe.publish(pipe.spec.policy, level=1)
-            if call == "collect":
-                return pipe.collect(steps=10_000, into=buffer).steps
-            if call == "evaluate":
-                return pipe.evaluate(episodes=2000, into=buffer).steps
-            return len(buffer.add(next(pipe)))
-
+        advance = partial(read, buffer(CAPACITY), pipe)
+        while pipe.stats().steps < CAPACITY and read is not evaluating:
+            advance()  # the first lap faults pages in
         return rate(advance, seconds, warm_up=0.3)
 
 

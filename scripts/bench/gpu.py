@@ -14,7 +14,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import torch
-from contestants import CORES
+from contestants import CORES, ours
 from timing import microseconds, rate, show
 from torch import nn
 from workloads import Screens, Workload
@@ -78,19 +78,10 @@ class Bench:
             with pl.Pipeline(env, frame_stack=stack, envs_per_worker=32) as pipe:
                 pipe.collect(steps=rows, into=buffer)
             times = self.time(self.samplers(buffer))
-            ratios = [
-                times[peer] / times["ours"] if peer in times else None
-                for peer in ("indexing", "TorchRL")
-            ]
-            table.append([name, *map(times.get, ("ours", "indexing", "TorchRL")), *ratios])
-        header = [
-            "256 rows",
-            "ours",
-            "Plain indexing",
-            "TorchRL",
-            "Lead on indexing",
-            "On TorchRL (target 2)",
-        ]
+            row = [times.get(each) for each in ("ours", "indexing", "TorchRL")]
+            table.append([name, *row, *(peer and peer / row[0] for peer in row[1:])])
+        header = ["256 rows", "ours", "Plain indexing", "TorchRL"]
+        header += ["Lead on indexing", "On TorchRL (target 2)"]
         show("Sampling, microseconds", header, table)
 
     def samplers(self, buffer: pl.ReplayBuffer) -> dict[str, Callable[[], object]]:
@@ -99,7 +90,7 @@ class Bench:
         }
         size, errors = len(buffer), torch.rand(256, device=self.device)
 
-        def ours() -> None:
+        def sample() -> None:
             batch = buffer.sample(256)
             if buffer.priority:
                 buffer.update_priorities(batch["id"], errors)
@@ -108,7 +99,7 @@ class Bench:
             rows = torch.randint(size, (256,), device=self.device)
             return {name: column[rows] for name, column in columns.items()}
 
-        calls = {"ours": ours, "indexing": indexing}
+        calls = {"ours": sample, "indexing": indexing}
         if not importlib.util.find_spec("torchrl"):
             return calls
         from tensordict import TensorDict
@@ -131,9 +122,8 @@ class Bench:
     def waiting(self) -> None:
         """A CNN trained on frame stacks, 8 rows drawn per row added."""
         layers = nn.Conv2d(4, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU(), nn.Flatten()
-        network = nn.Sequential(*layers, nn.Linear(5184, 512), nn.ReLU(), nn.Linear(512, 1)).to(
-            self.device
-        )
+        network = nn.Sequential(*layers, nn.Linear(5184, 512), nn.ReLU(), nn.Linear(512, 1))
+        network.to(self.device)
         optimizer, inside = torch.optim.Adam(network.parameters(), fused=True), []
         with pl.Pipeline(Frames, frame_stack=4, workers=max(2, min(8, CORES - 2))) as pipe:
             batches = pipe.batches(pl.ReplayBuffer(self.rows // 16, self.device), 256, 8)
@@ -152,22 +142,15 @@ class Bench:
 
             updates = rate(advance, 5 * self.seconds)
         waited, total = np.sum(inside[len(inside) // 3 :], axis=0)
-        show(
-            "A learner",
-            ["Updates/s", "% waiting for data (target under 5)"],
-            [[updates, 100 * waited / total]],
-        )
+        header = ["Updates/s", "% waiting for data (target under 5)"]
+        show("A learner", header, [[updates, 100 * waited / total]])
 
     def scaling(self) -> None:
-        work, rates = Workload("CartPole-v1", 32), {}
+        rates = {}
         for workers in [n for n in (1, 2, 4, 8, 14) if n <= CORES]:
-            buffer = pl.ReplayBuffer(self.rows, self.device)
-            with pl.Pipeline(
-                work.make_env, work.make_policy(), workers=workers, envs_per_worker=32
-            ) as pipe:
-                rates[workers] = rate(
-                    lambda b=buffer, p=pipe: len(b.add(next(p))), 4 * self.seconds
-                )
+            work = Workload("CartPole-v1", 32 * workers)
+            with ours(work, workers, device=self.device) as advance:
+                rates[workers] = rate(advance, 4 * self.seconds)
         rows = [[str(n), steps, steps / n / rates[1]] for n, steps in rates.items()]
         show("Scaling", ["Workers", "Steps/s", "Of linear (target 0.85)"], rows)
 
@@ -181,16 +164,9 @@ def main() -> None:
     torch.set_num_threads(1)
     failed = 0
     if args.device != "cpu":
-        tests = ["data", "replay", "launch/test_clean.py", "cli/test_train.py"]
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "-k",
-            "cuda or synchronize",
-            *(f"tests/{t}" for t in tests),
-        ]
+        tests = ["data", "replay", "learners", "launch/test_clean.py", "cli/test_train.py"]
+        command = [sys.executable, "-m", "pytest", "-q", "-k", "cuda or synchronize"]
+        command += [f"tests/{name}" for name in tests]
         failed = subprocess.run(command, cwd=Path(__file__).parents[2]).returncode
     print(f"{args.device}, {CORES} cores")
     bench = Bench(args.device, args.seconds, args.rows)

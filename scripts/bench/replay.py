@@ -9,7 +9,8 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import cycle
 
 import gymnasium as gym
 import numpy as np
@@ -61,8 +62,8 @@ class Case:
     def stepper(self, add: Callable[..., object]) -> Callable[[], object]:
         """Adds the first environment's steps one at a time, round and round."""
         steps = [{k: x[t, 0] for k, x in self.block.items()} for t in range(STEPS)]
-        turn = iter(range(2**62))
-        return lambda: add(**steps[next(turn) % STEPS])
+        turn = cycle(steps)
+        return lambda: add(**next(turn))
 
     @cached_property
     def rollout(self) -> list[np.ndarray]:
@@ -221,10 +222,8 @@ def sb3(case: Case) -> Calls:
     calls: Calls = {"uniform": lambda: plain.sample(case.batch)}
     if not case.everything:
         return calls
-    n_step, rollout = (
-        filled(NStepReplayBuffer, n_steps=3),
-        RolloutBuffer(128, *spaces, "cpu", n_envs=64),
-    )
+    n_step = filled(NStepReplayBuffer, n_steps=3)
+    rollout = RolloutBuffer(128, *spaces, "cpu", n_envs=64)
     last = torch.zeros(64), np.zeros(64, bool)
     return calls | {
         "n-step": lambda: n_step.sample(case.batch),
@@ -232,12 +231,17 @@ def sb3(case: Case) -> Calls:
     }
 
 
-def plain_copy(case: Case) -> Calls:
-    """The bytes that each call delivers, copied in one piece that stays in cache if it fits."""
+def plain_copy(case: Case, in_cache: bool = True) -> Calls:
+    """The bytes of each call in one piece: the same each time, or the next of a buffer's worth."""
     row = sum(x[0].nbytes for x in case.flat.values())
-    added = (row - case.flat["obs"][0].nbytes) * STEPS * ENVS
-    pairs = {"uniform": np.ones((2, row * case.batch), "u1"), "add": np.ones((2, added), "u1")}
-    return {name: lambda pair=pair: np.copyto(*pair) for name, pair in pairs.items()}
+    stored = row - case.flat["obs"][0].nbytes
+
+    def copier(size: int, inwards: bool) -> Callable[[], None]:
+        pieces = 1 if in_cache else max(1, min(case.rows * stored, 2**30) // size)
+        near, far = np.ones(size, "u1"), cycle(np.ones((pieces, size), "u1"))
+        return lambda: np.copyto(next(far), near) if inwards else np.copyto(near, next(far))
+
+    return {"uniform": copier(row * case.batch, False), "add": copier(stored * STEPS * ENVS, True)}
 
 
 PEERS = {"cpprb": cpprb, "Tianshou": tianshou, "TorchRL": torchrl, "Stable-Baselines3": sb3}
@@ -288,22 +292,19 @@ def main() -> None:
         return show("Microseconds", ["Call", *contestants, "Lead"], rows)
 
     rows = []
+    copies = {"Of a hot copy": plain_copy, "Of a cold one": partial(plain_copy, in_cache=False)}
     for size, shape, batch in [
         *((10**4, (4,), 32), (10**4, (400,), 256), (10**6, (4,), 8192), (10**6, (400,), 32)),
         *((10**6, (400,), 8192), (10**7, (4,), 256), (10**7, (17,), 8192)),
         *((2 * 10**4, (4, 84, 84), 32), (2 * 10**4, (4, 84, 84), 512)),
     ]:
-        results = race(
-            Case(size, shape, batch, False), contestants | {"copy": plain_copy}, args.seconds
-        )
-        cells = [[t["ours"], lead(t), t["copy"] / t["ours"]] for t in results.values()]
-        rows.append([f"{size:,}", " x ".join(map(str, shape)), str(batch), *cells[0], *cells[1]])
-    ratios = ["Lead", "Of a copy"]
-    show(
-        "Microseconds",
-        ["Rows", "Observation", "Batch", "Sample", *ratios, "Add 1,024", *ratios],
-        rows,
-    )
+        results = race(Case(size, shape, batch, False), contestants | copies, args.seconds)
+        rows.append([f"{size:,}", " x ".join(map(str, shape)), str(batch)])
+        for times in results.values():
+            rows[-1] += [times["ours"], lead(times), *(times[x] / times["ours"] for x in copies)]
+    ratios = ["Lead", *copies]
+    header = ["Rows", "Observation", "Batch", "Sample", *ratios, "Add 1,024", *ratios]
+    show("Microseconds", header, rows)
 
 
 if __name__ == "__main__":

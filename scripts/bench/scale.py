@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
 import psutil
 import torch
@@ -42,17 +43,12 @@ def synthetic_workers(count: int, endpoint: str, obs_bytes: int) -> None:
 
 
 def collector_alone(workers: int, obs_bytes: int, seconds: float) -> list[float]:
-    spec, spawn, sizes = (
-        pl.Spec("synthetic", workers=workers),
-        multiprocessing.get_context("spawn"),
-        [],
-    )
+    spec, sizes = pl.Spec("synthetic", workers=workers), []
+    spawn = partial(multiprocessing.get_context("spawn").Process, daemon=True)
     with tempfile.TemporaryDirectory() as folder:
         endpoint = f"ipc://{folder}/collector"
-        collector = spawn.Process(target=pl.Collector(spec, endpoint).run, daemon=True)
-        crew = spawn.Process(
-            target=synthetic_workers, args=(workers, endpoint, obs_bytes), daemon=True
-        )
+        collector = spawn(target=pl.Collector(spec, endpoint).run)
+        crew = spawn(target=synthetic_workers, args=(workers, endpoint, obs_bytes))
         collector.start()
         crew.start()
         with Link(endpoint, "learner", {}, insecure=False) as link:
@@ -65,9 +61,8 @@ def collector_alone(workers: int, obs_bytes: int, seconds: float) -> list[float]
                     for index in range(2 * workers):
                         link.send(m.Ticket(0, index % workers, index // workers, 0, 0, 0))
                 elif isinstance(message, m.Answer):
-                    link.send(
-                        m.Ticket(0, message.worker, message.index + 2, message.index + 1, 0, 0)
-                    )
+                    floor = message.index + 1
+                    link.send(m.Ticket(0, message.worker, floor + 1, floor, 0, 0))
                     sizes.append(sum(map(len, body)))
                 return isinstance(message, m.Answer)
 
@@ -79,13 +74,8 @@ def collector_alone(workers: int, obs_bytes: int, seconds: float) -> list[float]
         for process in (crew, collector):
             process.kill()
             process.join()
-    return [
-        str(workers),
-        sizes[0],
-        chunks,
-        chunks * sizes[0] / 1e9,
-        1e6 * cpu / (len(sizes) - warm),
-    ]
+    cost = 1e6 * cpu / (len(sizes) - warm)
+    return [str(workers), sizes[0], chunks, chunks * sizes[0] / 1e9, cost]
 
 
 class Heavy(nn.Module):
@@ -98,9 +88,8 @@ class Heavy(nn.Module):
         return super().load_state_dict(*args, **kwargs)
 
     def forward(self, obs: torch.Tensor) -> tuple:
-        return torch.zeros(len(obs), dtype=torch.int64), {
-            "loads": torch.full((len(obs),), self.loads)
-        }
+        action = torch.zeros(len(obs), dtype=torch.int64)
+        return action, {"loads": action + self.loads}
 
 
 def large_model(megabytes: int, rounds: int) -> None:
@@ -113,27 +102,22 @@ def large_model(megabytes: int, rounds: int) -> None:
             for _ in range(8):
                 published = pipe.publish(policy)
             each = (time.perf_counter() - started) / 8
-            memory.append(
-                sum(p.memory_full_info().pss for p in [me, *me.children(recursive=True)]) / 1e6
-            )
+            family = [me, *me.children(recursive=True)]
+            memory.append(sum(process.memory_full_info().pss for process in family) / 1e6)
             if len(memory) == rounds:
                 break
-    peaks = max(memory[: rounds // 2]), max(memory[rounds // 2 :])
-    header = [
-        "Published",
-        "Stamped",
-        "Loads per worker",
-        "ms per publish",
-        "Peak MB, first half",
-        "Second half",
-    ]
-    show(
-        f"A {megabytes} MB model",
-        header,
-        [[str(published), str(len(versions)), str(loads), each * 1e3, *peaks]],
-    )
+    figures = {
+        "Published": str(published),
+        "Stamped": str(len(versions)),
+        "Loads per worker": str(loads),
+        "ms per publish": each * 1e3,
+        "Peak MB, first half": max(memory[: rounds // 2]),
+        "Second half": max(memory[rounds // 2 :]),
+    }
+    show(f"A {megabytes} MB model", figures, [figures.values()])
 
 
+IMPORT_TORCH = "import time; t = time.time(); import torch; print(time.time() - t)"
 FIRST_CHUNK = """
 import time, torch
 started = time.perf_counter()
@@ -155,9 +139,7 @@ def start_up(repeats: int) -> None:
         return time.perf_counter() - started
 
     timers = {
-        "`import torch`": lambda: printed(
-            "import time; t = time.time(); import torch; print(time.time() - t)"
-        ),
+        "`import torch`": lambda: printed(IMPORT_TORCH),
         "From `import pipeline` to the first chunk, 2 workers": lambda: printed(FIRST_CHUNK),
         "`pipeline --help`": lambda: whole("-m", "pipeline", "--help"),
     }
@@ -174,11 +156,8 @@ def main() -> None:
     torch.set_num_threads(1)
     cases = [(4, 16)] if quick else [(4, 16), (32, 16), (256, 16), (4, 16_000), (256, 16_000)]
     rows = [collector_alone(*case, seconds=0.2 if quick else 4) for case in cases]
-    show(
-        "The collector alone",
-        ["Workers", "Chunk bytes", "Chunks/s", "GB/s", "Its CPU µs per chunk"],
-        rows,
-    )
+    header = ["Workers", "Chunk bytes", "Chunks/s", "GB/s", "Its CPU µs per chunk"]
+    show("The collector alone", header, rows)
     large_model(*((1, 4) if quick else (100, 40)))
     start_up(1 if quick else 5)
 

@@ -94,30 +94,16 @@ def peer(name: str, threads: int) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("races", nargs="*", default=list(RACES), help=" ".join(RACES))
-    rows = []
+    rows, spawn = [], multiprocessing.get_context("spawn")
     for name in parser.parse_args().races:
         race = RACES[name]
         ours = train([race.env, "--steps", str(race.steps), *race.flags.split()])
-        with ProcessPoolExecutor(
-            1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-        ) as pool:
+        with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
             seconds, score = min(pool.map(peer, [name] * 2, [1, 2]))
-        rows.append(
-            [
-                name,
-                race.steps,
-                ours["seconds"],
-                ours["greedy"],
-                seconds,
-                score,
-                seconds / ours["seconds"],
-            ]
-        )
-    show(
-        "Training",
-        ["Race", "Steps", "Our seconds", "Return", "Its seconds", "Return", "Lead"],
-        rows,
-    )
+        lead = seconds / ours["seconds"]
+        rows.append([name, race.steps, ours["seconds"], ours["greedy"], seconds, score, lead])
+    header = ["Race", "Steps", "Our seconds", "Return", "Its seconds", "Return", "Lead"]
+    show("Training", header, rows)
 
 
 if __name__ == "__main__":

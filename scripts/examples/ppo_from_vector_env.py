@@ -19,15 +19,15 @@ import pipeline as pl
 ENV, ENVS, HORIZON, GAMMA, LAM = "CartPole-v1", 16, 64, 0.98, 0.8
 
 
+def network(outputs: int) -> nn.Module:
+    hidden = nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh()
+    return nn.Sequential(*hidden, nn.Linear(64, outputs))
+
+
 class Agent(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.actor, self.critic = (
-            nn.Sequential(
-                nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, n)
-            )
-            for n in (2, 1)
-        )
+        self.actor, self.critic = network(2), network(1)
 
     def forward(self, obs: torch.Tensor) -> tuple[torch.Tensor, dict]:
         choice = Categorical(logits=self.actor(obs))
@@ -56,15 +56,8 @@ def before(agent: Agent, steps: int) -> Iterator[tuple[dict, float]]:
                     running[e] = 0
                 future = agent.value(torch.tensor(last)) * torch.tensor(~terminated)
                 delta = torch.tensor(reward).float() + GAMMA * future - agent.value(obs)
-                rows.append(
-                    {
-                        "obs": obs,
-                        "action": action,
-                        **extras,
-                        "advantage": delta,
-                        "done": torch.tensor(done),
-                    }
-                )
+                row = {"obs": obs, "action": action, "advantage": delta, "done": torch.tensor(done)}
+                rows.append(row | extras)
                 obs = torch.tensor(after)
             for row, later in zip(rows[-2::-1], rows[:0:-1], strict=True):
                 row["advantage"] += GAMMA * LAM * later["advantage"] * ~row["done"]

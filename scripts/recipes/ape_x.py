@@ -6,7 +6,6 @@ python scripts/recipes/ape_x.py --pong --steps 1000000 --device cuda
 
 import argparse
 import copy
-from functools import partial
 
 import gymnasium as gym
 import torch
@@ -25,16 +24,12 @@ class Q(nn.Module):
     def __init__(self, images: bool) -> None:
         super().__init__()
         self.scale, self.greedy = 255 if images else 1, False
-        layers = [nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)]
         if images:
-            layers = [
-                nn.Conv2d(4, 16, 8, 4),
-                nn.ReLU(),
-                nn.Conv2d(16, 32, 4, 2),
-                nn.ReLU(),
-                nn.Flatten(),
-            ]
-            layers += [nn.Linear(2592, 256), nn.ReLU(), nn.Linear(256, 6)]
+            layers = [nn.Conv2d(4, 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU()]
+            layers += [nn.Flatten(), nn.Linear(2592, 256), nn.ReLU(), nn.Linear(256, 6)]
+        else:
+            layers = [nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU()]
+            layers += [nn.Linear(128, 2)]
         self.net = nn.Sequential(*layers)
 
     def configure(self, greedy: bool) -> None:
@@ -62,23 +57,13 @@ def main() -> None:
     q = Q(args.pong).to(args.device)
     target, returns = copy.deepcopy(q), {"gamma": 0.99, "n_step": 5}
     optimizer = torch.optim.Adam(q.parameters(), lr := 2.5e-4 if args.pong else 1e-3, fused=True)
-    buffer = pl.ReplayBuffer(
-        200_000, args.device, priority=pl.Prioritized(), seed=args.seed, **returns
-    )
-    start = (
-        partial(pl.Pipeline, pong, frame_stack=4)
-        if args.pong
-        else partial(pl.Pipeline, "CartPole-v1")
-    )
-    options = {
-        "workers": 4,
-        "envs_per_worker": 2,
-        "horizon": 32,
-        "total_steps": args.steps,
-        "seed": args.seed,
-    }
+    priority = pl.Prioritized()
+    buffer = pl.ReplayBuffer(200_000, args.device, priority=priority, seed=args.seed, **returns)
+    env, stack = (pong, 4) if args.pong else ("CartPole-v1", None)
+    options = {"workers": 4, "envs_per_worker": 2, "horizon": 32, "frame_stack": stack}
+    options |= {"enrich": pl.TDPriority(**returns), "total_steps": args.steps, "seed": args.seed}
 
-    with start(q, enrich=pl.TDPriority(**returns), **options) as pipe:
+    with pl.Pipeline(env, q, **options) as pipe:
         batches = pipe.batches(buffer, 64, samples_per_insert=4 if args.pong else 8, min_size=1000)
         for update, batch in enumerate(batches, 1):
             with torch.no_grad():
@@ -86,10 +71,9 @@ def main() -> None:
                 future = target.q_values(batch["next_obs"]).gather(1, best)[:, 0]
             taken = q.q_values(batch["obs"]).gather(1, batch["action"][:, None])[:, 0]
             goal = batch["reward"] + batch["discount"] * future
+            losses = nn.functional.huber_loss(taken, goal, reduction="none")
             optimizer.zero_grad()
-            (
-                batch["weight"] * nn.functional.huber_loss(taken, goal, reduction="none")
-            ).mean().backward()
+            (batch["weight"] * losses).mean().backward()
             optimizer.step()
             buffer.update_priorities(batch["id"], (goal - taken).abs())
             if update % 8 == 0:
@@ -98,10 +82,8 @@ def main() -> None:
                 target.load_state_dict(q.state_dict())
                 optimizer.param_groups[0]["lr"] = lr * max(0, 1 - pipe.stats().steps / args.steps)
             if update % 5000 == 0:
-                print(
-                    f"{pipe.stats().steps:,} steps: return {pipe.stats().mean_return:.1f}",
-                    flush=True,
-                )
+                stats = pipe.stats()
+                print(f"{stats.steps:,} steps: return {stats.mean_return:.1f}", flush=True)
         episodes = 2 if args.pong and args.steps < 10_000 else 10
         print(f"greedy return {pipe.evaluate(q, episodes, greedy=True).mean_return:.1f}")
 

@@ -44,6 +44,10 @@ class Actor(nn.Module):
         return parameters_to_vector(self.parameters()).detach()
 
 
+def worth(net: nn.Module, obs: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
+    return net(torch.cat([obs, action], 1))[:, 0]
+
+
 class Critic:
     def __init__(self) -> None:
         self.net = nn.Sequential(
@@ -57,15 +61,13 @@ class Critic:
         for update in range(updates):
             batch = buffer.sample(128)
             with torch.no_grad():
-                future = self.target(torch.cat([batch["next_obs"], actor(batch["next_obs"])], 1))[
-                    :, 0
-                ]
-            q = self.net(torch.cat([batch["obs"], batch["action"]], 1))[:, 0]
+                future = worth(self.target, batch["next_obs"], actor(batch["next_obs"]))
+            q = worth(self.net, batch["obs"], batch["action"])
             self.optimizer.zero_grad()
             nn.functional.mse_loss(q, batch["reward"] + batch["discount"] * future).backward()
             self.optimizer.step()
             optimizer.zero_grad()
-            (-self.net(torch.cat([batch["obs"], actor(batch["obs"])], 1)).mean()).backward()
+            (-worth(self.net, batch["obs"], actor(batch["obs"])).mean()).backward()
             optimizer.step()
             if update % 50 == 49:
                 self.target.load_state_dict(self.net.state_dict())
@@ -78,9 +80,8 @@ def mix(
     """`count` draws from `new`: old individuals where the densities allow, else fresh ones."""
     kept, fresh = [], []
     for individual in last:
-        if torch.rand(()).log() < new.log_prob(individual.parameters) - old.log_prob(
-            individual.parameters
-        ):
+        log_ratio = new.log_prob(individual.parameters) - old.log_prob(individual.parameters)
+        if torch.rand(()).log() < log_ratio:
             kept.append(individual)
     while len(kept) + len(fresh) < count:
         draw = new.sample()
@@ -105,21 +106,15 @@ def main() -> None:
     with pl.Pipeline("Pendulum-v1", Actor(), seed=args.seed) as pipe:
         for generation in range(args.generations):
             new = Independent(Normal(mean, variance.sqrt()), 1)
-            kept, fresh = mix(
-                [one for one in drawn if one.ids[0] in buffer.ids], old, new, POPULATION // 2
-            )
+            stored = [one for one in drawn if one.ids[0] in buffer.ids]
+            kept, fresh = mix(stored, old, new, POPULATION // 2)
             for individual in kept:
                 individual.ids = buffer.repeat(individual.ids)
-            actors = [Actor(vector) for vector in fresh]
+            actors, updates = list(map(Actor, fresh)), args.updates if len(buffer) else 0
             for _ in range(POPULATION // 2):
-                actors.append(
-                    critic.improve(Actor(new.sample()), buffer, args.updates if len(buffer) else 0)
-                )
-            results = pipe.evaluate(actors, EPISODES, into=buffer)
-            born = [
-                Individual(a.vector(), r.mean_return, r.ids)
-                for a, r in zip(actors, results, strict=True)
-            ]
+                actors.append(critic.improve(Actor(new.sample()), buffer, updates))
+            results = zip(actors, pipe.evaluate(actors, EPISODES, into=buffer), strict=True)
+            born = [Individual(actor.vector(), x.mean_return, x.ids) for actor, x in results]
             archive += born
             for individual in kept + born:
                 individual.generations.append(generation)
@@ -127,12 +122,8 @@ def main() -> None:
             elite = sorted(kept + born, key=lambda one: one.score)[POPULATION // 2 :]
             vectors = torch.stack([individual.parameters for individual in elite])
             variance = 0.9 * variance + 0.1 * ((vectors - mean) ** 2).mean(0).clamp(max=0.1) + 1e-5
-            mean, drawn, old, reused = (
-                vectors.mean(0),
-                kept + born[: len(fresh)],
-                new,
-                reused + len(kept),
-            )
+            mean, drawn, old = vectors.mean(0), kept + born[: len(fresh)], new
+            reused += len(kept)
         score = pipe.evaluate(Actor(mean), 50).mean_return
     print(f"mean actor's return {score:.0f}; {len(archive)} individuals evaluated, {reused} reused")
 

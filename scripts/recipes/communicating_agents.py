@@ -37,13 +37,8 @@ class Corridor(gym.Env):
     def step(self, action):
         self.t, self.cells = self.t + 1, np.clip(self.cells + action - 1, 0, CELLS - 1)
         over = self.t == STEPS
-        return (
-            self.observe(),
-            over * np.mean(self.cells == self.side * (CELLS - 1)),
-            over,
-            False,
-            {},
-        )
+        reward = over * np.mean(self.cells == self.side * (CELLS - 1))
+        return self.observe(), reward, over, False, {}
 
     def observe(self):
         return np.eye(CELLS + 2, dtype=bool)[self.cells]
@@ -89,10 +84,9 @@ class Team(nn.Module):
         for t in range(batch["obs"].shape[1]):
             q, state = self.step(batch["obs"][:, t], batch["hears"][:, t], state)
             outputs.append((q, state))
-        q, state = (
-            torch.stack(each, 1)[rows, batch["anchor"]] for each in zip(*outputs, strict=True)
-        )
-        after = batch["next_obs"][rows, batch["anchor"]]
+        drawn = rows, batch["anchor"]
+        q, state = (torch.stack(each, 1)[drawn] for each in zip(*outputs, strict=True))
+        after = batch["next_obs"][drawn]
         return q, self.step(after, self.in_earshot(after), state)[0]
 
 
@@ -108,24 +102,17 @@ def main() -> None:
 
     team = Team(args.memory, args.talk)
     target, optimizer = copy.deepcopy(team), torch.optim.Adam(team.parameters(), 2e-3, fused=True)
-    buffer = pl.ReplayBuffer(
-        10_000, gamma=0.95, window=(3, 0), priority=pl.Prioritized(), seed=args.seed
-    )
+    priority = pl.Prioritized()
+    buffer = pl.ReplayBuffer(10_000, gamma=0.95, window=(3, 0), priority=priority, seed=args.seed)
     with pl.Pipeline(Corridor, team, horizon=16, total_steps=args.steps, seed=args.seed) as pipe:
-        for update, batch in enumerate(
-            pipe.batches(buffer, 64, samples_per_insert=4, min_size=500)
-        ):
-            drawn = {
-                k: batch[k][torch.arange(64), batch["anchor"]]
-                for k in ("action", "reward", "discount")
-            }
+        batches = pipe.batches(buffer, 64, samples_per_insert=4, min_size=500)
+        for update, batch in enumerate(batches):
+            anchors = torch.arange(64), batch["anchor"]
+            drawn = {name: batch[name][anchors] for name in ("action", "reward", "discount")}
             q, next_q = team.look_back(batch)
             with torch.no_grad():
-                future = (
-                    target.look_back(batch)[1]
-                    .gather(-1, next_q.argmax(-1, keepdim=True))
-                    .sum((1, 2))
-                )
+                best = next_q.argmax(-1, keepdim=True)
+                future = target.look_back(batch)[1].gather(-1, best).sum((1, 2))
             taken = q.gather(-1, drawn["action"][..., None]).sum((1, 2))
             error = drawn["reward"] + drawn["discount"] * future - taken
             optimizer.zero_grad()
