@@ -8,7 +8,9 @@ import tempfile
 import pytest
 import torch
 
-from tests.helpers import ROOT
+from tests.helpers import OFFLINE, ROOT
+
+pytest.register_assert_rewrite("tests.replay.model")
 
 
 def pytest_addoption(parser):
@@ -42,13 +44,9 @@ def python(tmp_path):
     started = []
 
     def start(*args, **options):
-        pipes = {
-            "stdout": subprocess.PIPE,
-            "stderr": subprocess.PIPE,
-            "text": True,
-            "cwd": tmp_path,
-        }
-        started.append(subprocess.Popen([sys.executable, *map(str, args)], **pipes | options))
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        options = {"text": True, "cwd": tmp_path} | pipes | options
+        started.append(subprocess.Popen([sys.executable, *map(str, args)], **options))
         return started[-1]
 
     yield start
@@ -68,5 +66,5 @@ def device(request):
 
 @pytest.fixture
 def namespaces():
-    if not shutil.which("ip") or subprocess.run([ROOT / "tests" / "offline", "true"]).returncode:
+    if not shutil.which("ip") or subprocess.run([OFFLINE, "true"]).returncode:
         pytest.skip("needs iproute2 and the right to make network namespaces")

@@ -1,4 +1,5 @@
 import hashlib
+import os
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pipeline.data.tree import flatten
 
 ROOT = Path(__file__).parents[1]
 PROGRAMS = ROOT / "tests" / "programs"
+OFFLINE = ROOT / "tests" / "offline"
 
 
 def digest(chunks):
@@ -25,15 +27,16 @@ def digest(chunks):
     return total.hexdigest()
 
 
+def as_array(leaf):
+    return leaf.numpy(force=True) if hasattr(leaf, "detach") else leaf
+
+
 def assert_same(found, expected):
     """Two trees of tensors or arrays are equal in structure, dtype and value."""
     found, expected = flatten(found), flatten(expected)
     assert found.keys() == expected.keys()
     for path in found:
-        a, b = (
-            x.numpy(force=True) if hasattr(x, "detach") else x
-            for x in (found[path], expected[path])
-        )
+        a, b = as_array(found[path]), as_array(expected[path])
         np.testing.assert_array_equal(a, b, err_msg=str(path), strict=True)
 
 
@@ -43,9 +46,8 @@ def episode(rewards, end=None, start=0, after=None, **extras):
     flags = {name: np.zeros(obs.shape, bool) for name in ("terminated", "truncated")}
     if end:
         flags[end][-1] = True
-    columns = {
-        name: np.array(values)[:, None] for name, values in {"reward": rewards, **extras}.items()
-    }
+    given = {"reward": rewards, **extras}
+    columns = {name: np.array(values)[:, None] for name, values in given.items()}
     return pl.Chunk.from_arrays(
         obs=obs, action=obs.astype(int), next_obs=obs + 1, after=after, **flags, **columns
     )
@@ -79,3 +81,15 @@ def run_python(*args, cwd, status=0, timeout=170, **options):
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr
+
+
+def run_offline(program, cwd):
+    """Runs one of tests/programs in a network namespace that has only loopback."""
+    command = [OFFLINE, sys.executable, PROGRAMS / program]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+
+
+def shell_variables(*folders):
+    """This process's variables, with the folders and then this Python first on PATH."""
+    path = [*map(str, folders), os.path.dirname(sys.executable), os.environ["PATH"]]
+    return os.environ | {"PATH": os.pathsep.join(path)}

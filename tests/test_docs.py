@@ -3,14 +3,12 @@
 A Python block that begins with `# NAME.py` is saved as that file. Console blocks are not run.
 """
 
-import os
 import re
 import subprocess
-import sys
 
 import pytest
 
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT, run_python, shell_variables
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -19,9 +17,10 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "(?:python|bash)")], ids=lambda p: p.name
-)
+RUNNABLE = [page for page in PAGES if blocks(page, "(?:python|bash)")]
+
+
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path):
     script = ""
     for block in blocks(page, "python"):
@@ -30,11 +29,8 @@ def test_the_code_runs(page, tmp_path):
         else:
             script += block
     assert "Traceback" not in run_python("-c", script, cwd=tmp_path)
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     for block in blocks(page, "bash"):
-        subprocess.run(
-            ["bash", "-ec", block], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True
-        )
+        subprocess.run(["bash", "-ec", block], cwd=tmp_path, env=shell_variables(), check=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,8 +1,6 @@
 """Environments and policies whose every row can be predicted."""
 
-import os
 import random
-import time
 
 import gymnasium as gym
 import numpy as np
@@ -13,6 +11,7 @@ from torch import nn
 import pipeline as pl
 
 ENV, LIFE, TOTAL, T = range(4)
+SMALL = {"envs_per_worker": 2, "horizon": 4}
 
 
 class Counter(gym.Env):
@@ -20,9 +19,9 @@ class Counter(gym.Env):
 
     action_space = spaces.Discrete(1000)
 
-    def __init__(self, length=5, end="truncated", on_step=None, size=4):
+    def __init__(self, length=5, on_step=None, size=4):
         self.observation_space = spaces.Box(0, 2**40, (size,), np.int64)
-        self.length, self.end, self.on_step = length, end, on_step
+        self.length, self.on_step = length, on_step
         self.state = np.zeros(size, np.int64)  # one array, reused, as many environments do
 
     def reset(self, *, seed=None, options=None):
@@ -36,23 +35,12 @@ class Counter(gym.Env):
         if self.on_step:
             self.on_step(self)
         self.state[TOTAL:] += 1
-        over = self.state[T] == self.length
-        return (
-            self.state,
-            1.0,
-            over and self.end == "terminated",
-            over and self.end == "truncated",
-            {},
-        )
+        truncated = self.state[T] == self.length
+        return self.state, 1.0, False, truncated, {}
 
     @property
     def total(self):
         return self.state[TOTAL]
-
-
-def dawdle(env=None, *_):
-    time.sleep(int.from_bytes(os.urandom(1)) / 255 * 0.002)
-    return {}
 
 
 class Trail:
@@ -123,3 +111,13 @@ class Tally(nn.Module):
 
     def value(self, obs, state):
         return state["count"]
+
+
+class Critic:
+    """Looks up the values of the observations 0 to 4, and counts its calls."""
+
+    calls = 0
+
+    def value(self, obs):
+        self.calls += 1
+        return torch.tensor([2.0, 4, 10, 100, 100])[obs.long()]

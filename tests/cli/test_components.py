@@ -21,16 +21,8 @@ from tests.toys import Stamp, Trail
 @pytest.fixture
 def start(python):
     def start(role, spec, endpoint, *flags, **options):
-        return python(
-            "-m",
-            "pipeline",
-            role,
-            f"tests.cli.specs:{spec}",
-            "--endpoint",
-            endpoint,
-            *flags,
-            **options,
-        )
+        args = [role, f"tests.cli.specs:{spec}", "--endpoint", endpoint, *flags]
+        return python("-m", "pipeline", *args, **options)
 
     return start
 
@@ -40,15 +32,15 @@ def read(pipe, trail, n=10):
 
 
 def test_a_collector_comes_back_and_new_learners_take_over(start, endpoint):
-    worker, enricher, collector = (
-        start(role, "enriched", endpoint) for role in ("worker", "enricher", "collector")
-    )
+    path, roles = Path(endpoint.removeprefix("ipc://")), ("worker", "enricher", "collector")
+    worker, enricher, collector = (start(role, "enriched", endpoint) for role in roles)
     with pl.connect(specs.enriched, endpoint) as old:
         trail = Trail()
         first = read(old, trail)
-        assert Path(endpoint.removeprefix("ipc://")).stat().st_mode & 0o777 == 0o600
+        assert path.stat().st_mode & 0o777 == 0o600
         old.publish(Stamp(5))
         collector.kill()
+        collector.wait()  # until then, its endpoint is in use
         collector = start("collector", "enriched", endpoint)
         assert (read(old, trail)[-1].tensors()["action"] == 5).all()
         assert len(trail.lives[0]) == 1
@@ -59,7 +51,7 @@ def test_a_collector_comes_back_and_new_learners_take_over(start, endpoint):
                 read(old, trail)
     assert digest(again) == digest(first)
     assert [process.wait(10) for process in (worker, enricher, collector)] == [0, 0, 0]
-    assert not os.listdir(Path(endpoint.removeprefix("ipc://")).parent)
+    assert not os.listdir(path.parent)
 
 
 def test_in_strict_order_a_vacancy_warns_and_then_raises(start, endpoint, caplog):
@@ -71,9 +63,8 @@ def test_in_strict_order_a_vacancy_warns_and_then_raises(start, endpoint, caplog
         assert "all 2 worker slots are taken" in extra.communicate()[1] and extra.returncode == 1
         slot = pipe.stats().worker_pids.index(workers[0].pid)
         workers[0].kill()
-        with pytest.raises(
-            pl.WorkerError, match=f"worker {slot} left, and none has taken its place in 1 s"
-        ):
+        message = f"worker {slot} left, and none has taken its place in 1 s"
+        with pytest.raises(pl.WorkerError, match=message):
             list(islice(pipe, 100))
     assert f"Worker {slot} (pid {workers[0].pid}) has left" in caplog.text
 
@@ -150,12 +141,10 @@ def test_binding_takes_no_live_endpoint_and_deletes_no_file(endpoint):
     with socket.socket(socket.AF_UNIX) as live:
         live.bind(str(path))
         live.listen()
-        for attempt in (
-            pl.Collector(specs.lone, endpoint).run,
-            lambda: pl.Pipeline(specs.lone, endpoint=endpoint),
-        ):
-            with pytest.raises(FileExistsError, match="already in use"):
-                attempt()
+        with pytest.raises(FileExistsError, match="already in use"):
+            pl.Collector(specs.lone, endpoint).run()
+        with pytest.raises(FileExistsError, match="already in use"):
+            pl.Pipeline(specs.lone, endpoint=endpoint)
     with pl.Pipeline(specs.lone, endpoint=endpoint) as pipe:  # what is left there now is dead
         next(pipe)
     assert not path.exists()
@@ -179,9 +168,8 @@ def test_a_worker_that_does_not_use_this_package(start, python):
     with pl.connect(specs.walk, endpoint) as pipe:
         assert pipe.collect(steps=800, into=buffer).episodes > 50
     rows = buffer.all()
-    assert (rows["next_obs"][rows["terminated"]].abs() == 3).all() and rows["terminated"][
-        :700
-    ].all()
+    assert (rows["next_obs"][rows["terminated"]].abs() == 3).all()
+    assert rows["terminated"][:700].all()
     assert ((rows["next_obs"] == 3) == rows["reward"]).all()
     assert [process.wait(10) for process in processes] == [0, 0]
 

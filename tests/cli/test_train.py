@@ -28,21 +28,17 @@ def result_of(folder):
 
 
 def steps_of(folder):
-    return [
-        int(row["steps"])
-        for row in csv.DictReader((folder / "metrics.csv").read_text().splitlines())
-    ]
+    rows = csv.DictReader((folder / "metrics.csv").read_text().splitlines())
+    return [int(row["steps"]) for row in rows]
 
 
 def test_ppo_learns_cartpole_and_leaves_a_whole_record(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     output, folder = invoke("train", "CartPole-v1"), tmp_path / "runs" / "CartPole-v1-ppo-1"
     result = result_of(folder)
-    assert (
-        result["eval_return"] >= 475
-        and 100_000 <= result["steps"] < 103_000
-        and result["seconds"] > 0
-    )
+    assert result["eval_return"] >= 475
+    assert 100_000 <= result["steps"] < 103_000
+    assert result["seconds"] > 0
     assert "steps/s" in output and "\x1b" not in output
     assert (folder / "curve.png").read_bytes().startswith(b"\x89PNG")
     events = EventAccumulator(str(folder)).Reload().Scalars("mean_return")
@@ -79,9 +75,8 @@ def test_ctrl_c_saves_a_checkpoint_that_resumes(tmp_path, python):
     before = torch.load(folder / "checkpoint.pt")
     done = before["progress"]["steps"]
 
-    assert "has algo dqn, not ppo" in invoke(
-        "train", "--resume", "--out", folder, "--algo", "ppo", status=2
-    )
+    refusal = invoke("train", "--resume", "--out", folder, "--algo", "ppo", status=2)
+    assert "has algo dqn, not ppo" in refusal
     invoke("train", "--resume", "--out", folder, "--steps", done + 512)
     after = torch.load(folder / "checkpoint.pt")
     assert result_of(folder)["steps"] == steps_of(folder)[-1] == done + 512
@@ -95,10 +90,9 @@ def test_ctrl_c_saves_a_checkpoint_that_resumes(tmp_path, python):
 
 def test_a_stored_run_plays_and_resumes(tmp_path):
     folder = shutil.copytree(FIXTURE, tmp_path / "run")
-    assert "over 1 episodes" in invoke(
-        "play", folder, "--episodes", 1, "--video", tmp_path / "a.mp4"
-    )
-    assert (tmp_path / "a.mp4").stat().st_size > 1000
+    video = tmp_path / "a.mp4"
+    assert "over 1 episodes" in invoke("play", folder, "--episodes", 1, "--video", video)
+    assert video.stat().st_size > 1000
     invoke("train", "--resume", "--out", folder, "--steps", 4096)
     assert torch.load(folder / "policy.pt")["encoder.normalizer.count"] == 4096
     (folder / "policy.pt").write_bytes(b"junk")

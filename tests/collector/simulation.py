@@ -84,9 +84,8 @@ class Worker(Peer):
         taken = self.world.learner.tickets.head(ticket.worker)
         assert taken is None or ticket.index - taken.ticket.index <= self.world.prefetch
         self.made += 1
-        return ticket.answer(
-            layout=LAYOUT, incarnation=self.hello.token, sequence=self.made - 1
-        ), BODY
+        answer = ticket.answer(layout=LAYOUT, incarnation=self.hello.token, sequence=self.made - 1)
+        return answer, BODY
 
 
 class Enricher(Peer):
@@ -128,11 +127,8 @@ class Learner(Peer):
         for entry in self.tickets.renew(self.published):
             self.issue(entry)
         assert self.tickets.in_flight == self.world.workers * (self.world.prefetch + 1)
-        taken = (
-            self.tickets.next_rollout()
-            if self.program[0] == "rollout"
-            else self.tickets.next_chunk()
-        )
+        whole = self.program[0] == "rollout"
+        taken = self.tickets.next_rollout() if whole else self.tickets.next_chunk()
         self.stuck = not (taken or self.tickets.owes)
         if taken:
             self.trace.append((self.program.popleft(), taken))
@@ -184,11 +180,8 @@ class World:
 
     def kill(self, peer):
         self.cut(peer)
-        new = (
-            Worker(self, peer.hello.slot)
-            if isinstance(peer, Worker)
-            else Enricher(self, "enricher")
-        )
+        is_worker = isinstance(peer, Worker)
+        new = Worker(self, peer.hello.slot) if is_worker else Enricher(self, "enricher")
         self.crew[self.crew.index(peer)] = new
 
     def death(self):

@@ -12,9 +12,8 @@ def arrays():
     def obs():
         return {"a": rng.integers(9, size=(5, 3, 2)).astype(np.uint16), "b": (rng.random((5, 3)),)}
 
-    flags = dict(
-        zip(("terminated", "truncated", "valid"), rng.random((3, 5, 3)) < 0.6, strict=True)
-    )
+    terminated, truncated, valid = rng.random((3, 5, 3)) < 0.6
+    flags = {"terminated": terminated, "truncated": truncated, "valid": valid}
     return {
         "obs": obs(),
         "next_obs": obs(),
@@ -31,15 +30,8 @@ def test_arrays_come_back_as_they_went_in(device):
     assert chunk.steps == given["valid"].sum()
     flat = chunk.transitions(device, columns=["obs"])
     assert flat["obs"]["a"].device.type == device
-    assert_same(
-        flat,
-        {
-            "obs": {
-                "a": given["obs"]["a"][given["valid"]],
-                "b": (given["obs"]["b"][0][given["valid"]],),
-            }
-        },
-    )
+    obs, valid = given["obs"], given["valid"]
+    assert_same(flat, {"obs": {"a": obs["a"][valid], "b": (obs["b"][0][valid],)}})
 
 
 @pytest.mark.filterwarnings("error")

@@ -13,9 +13,8 @@ NO, LAST = [False, False], [False, True]
 @pytest.mark.parametrize("beyond", [1000.0, np.nan])
 def test_an_episode_ends_where_it_ends(terminated, truncated, expected, beyond):
     flags = [*terminated, False], [*truncated, False]
-    advantage, target = pl.gae(
-        [1, 1, beyond], [2.0, 4, 100], [4, 10, beyond], *flags, gamma=0.5, lam=0.5
-    )
+    reward, value, next_value = [1, 1, beyond], [2.0, 4, 100], [4, 10, beyond]
+    advantage, target = pl.gae(reward, value, next_value, *flags, gamma=0.5, lam=0.5)
     assert advantage[:2].tolist() == expected
     assert (target[:2] - advantage[:2]).tolist() == [2, 4]
 
@@ -30,8 +29,9 @@ def random_steps(shape=(23, 70)):
 
 
 def test_vtrace_follows_its_definition():
-    (reward, value, next_value, terminated, truncated), log_ratio = steps = random_steps()
-    advantage, target = pl.vtrace(*steps[0], log_ratio, gamma=0.9, lam=0.8, rho_max=1.5, c_max=0.7)
+    steps, log_ratio = random_steps()
+    reward, value, next_value, terminated, truncated = steps
+    advantage, target = pl.vtrace(*steps, log_ratio, gamma=0.9, lam=0.8, rho_max=1.5, c_max=0.7)
     rho, c = np.minimum(1.5, np.exp(log_ratio)), 0.8 * np.minimum(0.7, np.exp(log_ratio))
     excess = np.zeros(value.shape[1])
     for t in reversed(range(len(value))):
@@ -48,9 +48,8 @@ def test_vtrace_does_not_hide_a_nan():
 
 def test_on_policy_vtrace_has_the_targets_of_gae():
     steps, log_ratio = random_steps()
-    np.testing.assert_allclose(
-        pl.vtrace(*steps, 0 * log_ratio, lam=0.9)[1], pl.gae(*steps, lam=0.9)[1]
-    )
+    _, target = pl.vtrace(*steps, 0 * log_ratio, lam=0.9)
+    np.testing.assert_allclose(target, pl.gae(*steps, lam=0.9)[1])
 
 
 def test_tensors_in_give_tensors_out(device):

@@ -1,10 +1,7 @@
 import gymnasium as gym
 import pytest
-from gymnasium import spaces
 
 import pipeline as pl
-from pipeline.data.spaces import schema_of
-from pipeline.data.tree import flatten, is_tree, unflatten
 
 
 @pytest.mark.parametrize(
@@ -31,20 +28,3 @@ from pipeline.data.tree import flatten, is_tree, unflatten
 def test_a_bad_argument_is_refused_with_its_cause(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         pl.Pipeline(**{"env": "CartPole-v1"} | options)
-
-
-@pytest.mark.parametrize(
-    "space",
-    [spaces.Text(4), spaces.Sequence(spaces.Discrete(2)), spaces.Graph(spaces.Discrete(2), None)],
-)
-def test_spaces_without_a_fixed_size_are_refused_by_path(space):
-    nested = spaces.Dict(a=spaces.Tuple([spaces.Discrete(2), space]))
-    with pytest.raises(TypeError, match=r'obs\["a"\]\[1\] has the space .* Wrap the environment'):
-        schema_of(nested, "obs")
-
-
-def test_paths_describe_a_tree():
-    tree = {"a": (1, {"b": 2, "0": 3}), "c": [4]}
-    assert unflatten(flatten(tree)) == tree
-    assert is_tree(flatten(tree))
-    assert not any(map(is_tree, [[("a",), ("a", "b")], [("a", 0), ("a", "b")], [("a", 1)], [(0,)]]))

@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from gymnasium.envs.registration import EnvSpec
 
 import pipeline as pl
 from tests.helpers import PROGRAMS, alive, eventually, run_python
@@ -49,37 +50,32 @@ def test_each_environment_is_closed_once(tmp_path):
     assert sorted((tmp_path / "closed").read_text().split()) == list("0123")
 
 
-def test_the_callers_state_is_left_alone_and_workers_have_one_thread():
+def test_the_callers_state_is_left_alone_and_workers_have_one_thread(request):
     def state():
-        randomness = (
-            random.getstate(),
-            np.random.get_state()[1].tolist(),
-            torch.get_rng_state().tolist(),
-        )
         process = psutil.Process()
-        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-        resources = process.children(), process.num_fds(), threading.active_count()
-        return (
-            randomness,
-            handlers,
-            resources,
-            dict(os.environ),
-            torch.get_num_threads(),
-            policy.training,
-        )
+        return {
+            "random": random.getstate(),
+            "numpy": np.random.get_state()[1].tolist(),
+            "torch": torch.get_rng_state().tolist(),
+            "handlers": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
+            "resources": (process.children(), process.num_fds(), threading.active_count()),
+            "variables": dict(os.environ),
+            "threads": torch.get_num_threads(),
+            "training": policy.training,
+        }
 
     def threads(chunk, policy):
         return {"threads": np.full((64, 8), torch.get_num_threads() + policy.training)}
 
     policy = Sampler()
     torch.set_num_threads(3)
+    request.addfinalizer(partial(torch.set_num_threads, 1))
     before = state()
     with pl.Pipeline("CartPole-v1", policy, enrich=threads) as pipe:
         assert (next(next(pipe).minibatches(8))["threads"] == 1).all()
         pipe.publish(policy)
         pipe.evaluate(episodes=1)
     assert state() == before
-    torch.set_num_threads(1)
 
 
 def test_an_id_registered_at_run_time_and_an_environment_with_a_lock(monkeypatch):
@@ -88,9 +84,7 @@ def test_an_id_registered_at_run_time_and_an_environment_with_a_lock(monkeypatch
             super().__init__(length)
             self.lock = threading.Lock()
 
-    entry = gym.envs.registration.EnvSpec(
-        "Local-v0", Locked, max_episode_steps=2, kwargs={"length": 9}
-    )
+    entry = EnvSpec("Local-v0", Locked, max_episode_steps=2, kwargs={"length": 9})
     monkeypatch.setitem(gym.registry, "Local-v0", entry)
     for env in ("Local-v0", lambda: gym.make("Local-v0")):
         with pl.Pipeline(env) as pipe:
@@ -123,9 +117,8 @@ def test_cuda_in_the_parent(policy_device):
         def forward(self, obs):
             return super().forward(obs), {"cuda": np.full(len(obs), torch.cuda.is_initialized())}
 
-    with pl.Pipeline(
-        Counter, Probe().cuda(), enrich=pl.GAE(), prefetch=0, policy_device=policy_device
-    ) as pipe:
+    options = {"enrich": pl.GAE(), "prefetch": 0, "policy_device": policy_device}
+    with pl.Pipeline(Counter, Probe().cuda(), **options) as pipe:
         next(pipe.rollouts())
         os.kill(pipe.stats().worker_pids[0], signal.SIGKILL)
         pipe.publish(Probe(3).cuda())

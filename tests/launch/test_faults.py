@@ -10,9 +10,7 @@ import pytest
 
 import pipeline as pl
 from tests.helpers import alive, eventually
-from tests.toys import LIFE, Counter, Stamp, Trail
-
-SMALL = {"envs_per_worker": 2, "horizon": 4}
+from tests.toys import LIFE, SMALL, Counter, Stamp, Trail
 
 
 def family(pipe):
@@ -63,9 +61,8 @@ def test_restarts_are_not_endless(how, tmp_path):
 
     options = {"workers": 1, "on_error": "restart", "max_restarts": 2}
     with pl.Pipeline(partial(Counter, on_step=crash), **options) as pipe:
-        with pytest.raises(
-            pl.WorkerError, match=r"(?s)(status 3|ZeroDivisionError).*max_restarts is 2"
-        ):
+        message = r"(?s)(status 3|ZeroDivisionError).*max_restarts is 2"
+        with pytest.raises(pl.WorkerError, match=message):
             next(pipe)
         assert pipe.stats().restarts == 2
     attempts = (tmp_path / "attempts").read_text().split()
@@ -103,9 +100,8 @@ def test_the_stream_survives_the_death_of_each_process(size, caplog):
             eventually(lambda: pipe.stats().restarts == restarts)  # noqa: B023
             read()
         assert (len(trail.lives[0]), len(trail.lives[2])) == (2, 1)
-        assert (
-            pipe.stats().worker_pids[0] != worker.pid and pipe.stats().worker_pids[1] == other.pid
-        )
+        pids = pipe.stats().worker_pids
+        assert pids[0] != worker.pid and pids[1] == other.pid
         other.suspend()
         read()
         supervisor.kill()
@@ -124,12 +120,10 @@ def test_a_hung_environment_is_named_even_if_it_holds_the_gil(caplog):
         if pl.context().env_index == 3 and env.total == 5:
             ctypes.PyDLL(None).sleep(1000)
 
-    with pl.Pipeline(
-        partial(Counter, on_step=hang), step_timeout=0.5, max_restarts=1, **SMALL
-    ) as pipe:
-        with pytest.raises(
-            pl.WorkerError, match=r"worker 1 .* step_timeout \(0.5 s\) in one call to env 1"
-        ):
+    env = partial(Counter, on_step=hang)
+    message = r"worker 1 .* step_timeout \(0.5 s\) in one call to env 1"
+    with pl.Pipeline(env, step_timeout=0.5, max_restarts=1, **SMALL) as pipe:
+        with pytest.raises(pl.WorkerError, match=message):
             list(islice(pipe, 20))
         assert "Restarting, because worker 1" in caplog.text
 

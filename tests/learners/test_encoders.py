@@ -14,9 +14,8 @@ def test_any_space_becomes_a_flat_batch():
         [spaces.Discrete(3, start=-5), spaces.MultiDiscrete([[2, 4]], start=[[7, 1]])]
     )
     space = spaces.Dict(a=counts, b=spaces.MultiBinary(2), c=spaces.Box(0, 255, (40, 50, 3), "u1"))
-    obs = unflatten(
-        {path: torch.tensor(x) for path, x in flatten(batch_space(space, 6).sample()).items()}
-    )
+    sample = flatten(batch_space(space, 6).sample())
+    obs = unflatten({path: torch.tensor(x) for path, x in sample.items()})
     features = encoder(space)(obs)
     assert features.shape == (6, 3 + 6 + 2 + 256)
     assert features[:, :3].argmax(1).tolist() == (obs["a"][0] + 5).tolist()
@@ -27,14 +26,9 @@ def test_atari_gets_a_cnn_that_trains():
     task = find_task("ALE/Pong-v5")
     learner = PPO(task, PPOSettings(epochs=1, steps=32), torch.device("cpu"))
     first = learner.policy.encoder.layers[0].weight.clone()
-    options = {
-        "envs_per_worker": 1,
-        "horizon": 16,
-        "total_steps": 32,
-        "frame_stack": task.frame_stack,
-    }
-    with pl.Pipeline(task.make, learner.policy, enrich=learner.enrich, **options) as pipe:
+    sizes = {"envs_per_worker": 1, "horizon": 16, "total_steps": 32}
+    options = {"enrich": learner.enrich, "frame_stack": task.frame_stack, **sizes}
+    with pl.Pipeline(task.make, learner.policy, **options) as pipe:
         assert len(list(learner.train(pipe, lambda: pipe.stats().steps))) == 1
-    assert first.shape == (16, 4, 8, 8) and not torch.equal(
-        first, learner.policy.encoder.layers[0].weight
-    )
+    assert first.shape == (16, 4, 8, 8)
+    assert not torch.equal(first, learner.policy.encoder.layers[0].weight)

@@ -5,15 +5,7 @@ from torch import nn
 
 import pipeline as pl
 from tests.helpers import assert_same, episode
-from tests.toys import Counter, Sampler, Stamp
-
-
-class Critic:
-    calls = 0
-
-    def value(self, obs):
-        self.calls += 1
-        return torch.tensor([2.0, 4, 10, 100, 100])[obs.long()]
+from tests.toys import Counter, Critic, Sampler, Stamp
 
 
 @pytest.mark.parametrize(
@@ -23,9 +15,8 @@ def test_gae_bootstraps_from_the_true_last_observation_in_one_call(flag, expecte
     flags = {"terminated": np.zeros((3, 1)), "truncated": np.zeros((3, 1)), flag: [[0], [1], [0]]}
     steps = {"obs": [[0], [1], [3]], "next_obs": [[1], [2], [4]], "reward": [[1], [1], [1000]]}
     critic = Critic()
-    added = pl.GAE(0.5, 0.5)(
-        pl.Chunk.from_arrays(action=np.zeros((3, 1)), **steps, **flags), critic
-    )
+    chunk = pl.Chunk.from_arrays(action=np.zeros((3, 1)), **steps, **flags)
+    added = pl.GAE(0.5, 0.5)(chunk, critic)
     assert added["advantage"][:2, 0].tolist() == expected
     assert critic.calls == 1
 
@@ -59,10 +50,8 @@ def test_enrichers_run_in_turn_with_the_weights_that_made_the_chunk():
         return {"version": torch.full((2, 1), policy.number.item())}
 
     def second(chunk, policy):
-        return {
-            "version": chunk.tensors()["version"] * 10,
-            "worker": np.full((2, 1), pl.context().worker),
-        }
+        version = chunk.tensors()["version"]
+        return {"version": version * 10, "worker": np.full((2, 1), pl.context().worker)}
 
     sizes = {"envs_per_worker": 1, "horizon": 2, "total_steps": 40}
     with pl.Pipeline(Counter, Stamp(), enrich=[first, second], enrichers=2, **sizes) as pipe:
@@ -88,54 +77,6 @@ def test_a_bad_enricher_is_explained(enrich, message):
         next(pipe)
 
 
-class Normalized(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.normalizer = pl.ObsNormalizer(())
-
-    def forward(self, obs):
-        moments = torch.stack([self.normalizer.count, self.normalizer.mean, self.normalizer.var])
-        return obs * 0, {"moments": moments.expand(len(obs), 3), "input": self.normalizer(obs)}
-
-
-def test_statistics_are_the_same_everywhere_and_rows_stay_raw():
-    def make():
-        from gymnasium import spaces, wrappers
-
-        offset = 10 * pl.context().worker
-        return wrappers.TransformObservation(
-            Counter(2), lambda obs: offset + 2 * obs[3], spaces.Discrete(99)
-        )
-
-    policy, buffer = Normalized(), pl.ReplayBuffer(99)
-    with pl.Pipeline(make, policy, envs_per_worker=1, horizon=2, prefetch=0) as pipe:
-        for chunk in (next(pipe), next(pipe)):
-            policy.normalizer.update(chunk.transitions()["obs"])
-        reloaded = Normalized()
-        reloaded.load_state_dict(policy.state_dict())
-        pipe.publish(reloaded)
-        pipe.evaluate(episodes=2, into=buffer)
-        next(pipe)  # asked for before the publish
-        buffer.add(next(pipe.rollouts()))
-    rows = buffer.all()
-    assert rows["moments"].unique(dim=0).tolist() == [[4, 6, 26]]
-    assert rows["obs"].unique().tolist() == [0, 2, 10, 12]
-    torch.testing.assert_close(rows["input"], (rows["obs"] - 6) / 26**0.5)
-
-
-def test_rewards_are_scaled_by_the_deviation_of_the_discounted_return():
-    scaler, first = pl.RewardScaler(gamma=0.5), episode([4, 4])
-    for chunk in (first, episode([4, 4], "terminated", 2, after=first), episode([4])):
-        scaler.update(chunk)
-    deviation = np.std([4, 6, 7, 7.5, 4])
-    critic = Critic()
-    critic.scale_reward = scaler
-    target = pl.GAE()(episode([3], "terminated"), critic)["value_target"]
-    assert target.item() == pytest.approx(3 / deviation)
-    with pytest.raises(ValueError, match="NaN"):
-        pl.ObsNormalizer(1).update(torch.tensor([[np.nan]]))
-
-
 @pytest.mark.parametrize("enrichers", [0, 1])
 def test_an_enricher_can_replace_an_extra_in_shared_memory(enrichers):
     def policy(obs):
@@ -144,7 +85,6 @@ def test_an_enricher_can_replace_an_extra_in_shared_memory(enrichers):
     def enrich(chunk, policy):
         return {"x": chunk.tensors(columns=["x"])["x"] * 5}
 
-    with pl.Pipeline(
-        lambda: Counter(size=100), policy, enrich=enrich, enrichers=enrichers, total_steps=3000
-    ) as pipe:
-        assert all((chunk.tensors()["x"] == 5).all() for chunk in pipe)
+    options = {"enrich": enrich, "enrichers": enrichers, "total_steps": 3000}
+    with pl.Pipeline(lambda: Counter(size=100), policy, **options) as pipe:
+        assert {x for chunk in pipe for x in chunk.tensors()["x"].unique().tolist()} == {5}

@@ -11,6 +11,8 @@ import psutil
 
 import pipeline as pl
 
+ODD = [None, 0, -1, 1, 3, 10**7, 2**40, 2**70, 1e308, "", "obs", [], [[]], {}, True]
+
 pl.ReplayBuffer.load(sys.argv[1]).sample(4)
 cap = psutil.Process().memory_info().vms + 2**30
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
@@ -30,9 +32,7 @@ def twist(node):
     key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
     if node[key] and isinstance(node[key], (dict, list)) and rng.random() < 0.85:
         return twist(node[key])
-    node[key] = rng.choice(
-        [None, 0, -1, 1, 3, 10**7, 2**40, 2**70, 1e308, "", "obs", [], [[]], {}, True]
-    )
+    node[key] = rng.choice(ODD)
 
 
 for trial in range(3000):
@@ -41,9 +41,8 @@ for trial in range(3000):
     else:  # with checksums that fit
         name, header = rng.choice(list(members)), json.loads(members["header.json"])
         twist(header)
-        change = (
-            {name: flip(members[name])} if trial % 3 == 1 else {"header.json": json.dumps(header)}
-        )
+        damaged = {name: flip(members[name])} if trial % 3 == 1 else None
+        change = damaged or {"header.json": json.dumps(header)}
         with zipfile.ZipFile("fuzzed", "w") as archive:
             for name, content in (members | change).items():
                 archive.writestr(name, content)
@@ -54,6 +53,9 @@ for trial in range(3000):
         outcomes.add("refused")
     else:
         if len(buffer):
-            buffer.sample(4), buffer.repeat(buffer.ids), buffer.all(), buffer.clear()
+            buffer.sample(4)
+            buffer.repeat(buffer.ids)
+            buffer.all()
+            buffer.clear()
         outcomes.add("loaded")
 print(*sorted(outcomes))

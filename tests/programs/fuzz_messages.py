@@ -14,7 +14,7 @@ from pipeline.wire import codec, segments
 from pipeline.wire import messages as m
 from pipeline.wire.parts import read_part
 from tests.collector.simulation import BODY, LAYOUT
-from tests.collector.test_ledger import Table
+from tests.collector.table import Table
 
 logging.disable()
 cap = psutil.Process().memory_info().vms + 2**28
@@ -27,26 +27,8 @@ samples += [
     (m.Hello(1, role, 5, terms={"horizon": 1}, slot=0, layout=LAYOUT), ())
     for role in ("worker", "learner")
 ]
-ODD = [
-    None,
-    0,
-    1,
-    -1,
-    2,
-    2**31,
-    2**63 - 1,
-    2**64 - 1,
-    1e308,
-    "",
-    "obs",
-    "state",
-    "bool",
-    [],
-    [[]],
-    {},
-    True,
-    b"x",
-]
+NUMBERS = [0, 1, -1, 2, 2**31, 2**63 - 1, 2**64 - 1, 1e308]
+ODD = [None, *NUMBERS, "", "obs", "state", "bool", [], [[]], {}, True, b"x"]
 
 
 def twist(node):
@@ -63,9 +45,8 @@ for trial in range(40_000):
     if trial % 2:
         target = rng.choice([header, header, *body])
         for _ in range(rng.randint(1, 3)):
-            target[rng.randrange(len(target))] = rng.choice(
-                [0, 1, 0xDC, 0xDD, 0xDF, 0xC7, rng.randrange(256)]
-            )
+            byte = rng.choice([0, 1, 0xDC, 0xDD, 0xDF, 0xC7, rng.randrange(256)])
+            target[rng.randrange(len(target))] = byte
     else:
         fields = msgpack.unpackb(header)
         twist(fields)

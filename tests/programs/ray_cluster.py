@@ -31,12 +31,12 @@ try:
         eventually(lambda: not ray.available_resources().get("CPU"))
         cluster.remove_node(doomed, allow_graceful=False)
         cluster.add_node(num_cpus=2)
-        eventually(
-            lambda: (
-                trail.check(pipe.next(timeout=90)) and sum(map(len, trail.lives.values())) == 5 * 8
-            ),
-            90,
-        )
+
+        def replacements_deliver():
+            trail.check(pipe.next(timeout=90))
+            return sum(map(len, trail.lives.values())) == 5 * 8
+
+        eventually(replacements_deliver, 90)
         assert pipe.stats().restarts == 2
         workers = [psutil.Process(pid) for pid in pipe.stats().worker_pids]
     eventually(lambda: not any(map(alive, workers)) and ray.available_resources().get("CPU") == 3)

@@ -17,18 +17,8 @@ def sh(command):
 
 
 def start(role, *prefix):
-    return subprocess.Popen(
-        [
-            *prefix,
-            sys.executable,
-            "-m",
-            "pipeline",
-            role,
-            "tests.cli.specs:lone",
-            "--endpoint",
-            endpoint,
-        ]
-    )
+    args = ["-m", "pipeline", role, "tests.cli.specs:lone", "--endpoint", endpoint]
+    return subprocess.Popen([*prefix, sys.executable, *args])
 
 
 def drop(rule):

@@ -18,10 +18,8 @@ def total_mass(buffer):
 def test_the_last_observation_survives_a_reset(device):
     buffer = pl.ReplayBuffer(10, device)
     first = episode([0, 0, 0], "truncated")
-    assert (buffer.add(first), buffer.add(episode([0], start=100, after=first))) == (
-        range(3),
-        range(3, 4),
-    )
+    assert buffer.add(first) == range(3)
+    assert buffer.add(episode([0], start=100, after=first)) == range(3, 4)
     rows = buffer.all()
     assert rows["next_obs"].tolist() == [1, 2, 3, 101]
     assert [rows[name].dtype for name in ("discount", "id")] == [torch.float32, torch.int64]
@@ -35,10 +33,8 @@ def test_n_step_at_an_end(end, discounts, device):
     buffer.add(first)
     assert buffer.all()["discount"].tolist() == [0.5]
     buffer.add(episode([2, 4], end, start=1, after=first))
-    assert (buffer.all()["reward"].tolist(), buffer.all()["discount"].tolist()) == (
-        [3, 4, 4],
-        discounts,
-    )
+    assert buffer.all()["reward"].tolist() == [3, 4, 4]
+    assert buffer.all()["discount"].tolist() == discounts
 
 
 def test_n_step_never_crosses_environments():
@@ -64,17 +60,14 @@ def test_single_steps_give_what_chunks_give(read_every, device):
     obs, steps = env.reset(seed=0)[0], []
     for i in range(600):
         after, reward, terminated, truncated, _ = env.step(action := int(rng.integers(2)))
-        steps.append(
-            {"obs": obs, "action": action, "reward": reward, "next_obs": after}
-            | {"terminated": terminated, "truncated": truncated, "priority": 1.0 + i}
-        )
+        step = {"obs": obs, "action": action, "reward": reward, "next_obs": after}
+        steps.append(step | {"terminated": terminated, "truncated": truncated, "priority": 1.0 + i})
         assert by_step.add_step(**steps[-1]) == range(i, i + 1)
         obs = env.reset()[0] if terminated or truncated or i % 50 == 0 else after
         if i % read_every == 0:
             assert len(by_step) == min(400, i + 1)
-    by_chunk.add(
-        pl.Chunk.from_arrays(**{k: np.array([s[k] for s in steps])[:, None] for k in steps[0]})
-    )
+    columns = {name: np.array([step[name] for step in steps])[:, None] for name in steps[0]}
+    by_chunk.add(pl.Chunk.from_arrays(**columns))
     assert_same(by_step.all(), by_chunk.all())
     assert by_step.priorities([599]).tolist() == [600]
 
@@ -140,23 +133,15 @@ def test_windows_after_a_wrap(device):
     for start in (0, 100):
         buffer.add(episode([0] * 7, "terminated", start))
     rows = buffer.all()
-    assert rows["obs"][:4].tolist() == [
-        [4, 5, 6, 0],
-        [4, 5, 6, 0],
-        [5, 6, 0, 0],
-        [100, 101, 102, 0],
-    ]
-    assert (rows["mask"][:4].sum(1).tolist(), rows["anchor"][:4].tolist()) == (
-        [3, 3, 2, 3],
-        [0, 1, 1, 0],
-    )
+    windows = [[4, 5, 6, 0], [4, 5, 6, 0], [5, 6, 0, 0], [100, 101, 102, 0]]
+    assert rows["obs"][:4].tolist() == windows
+    assert rows["mask"][:4].sum(1).tolist() == [3, 3, 2, 3]
+    assert rows["anchor"][:4].tolist() == [0, 1, 1, 0]
 
 
 class Screen(gym.Env):
-    observation_space, action_space = (
-        gym.spaces.Box(0, 255, (84, 84), np.uint8),
-        gym.spaces.Discrete(2),
-    )
+    observation_space = gym.spaces.Box(0, 255, (84, 84), np.uint8)
+    action_space = gym.spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         self.t = 0
@@ -181,17 +166,9 @@ def test_memory_stays_near_the_raw_columns():
     rows, buffer = 2**16, pl.ReplayBuffer(2**16, priority=pl.Prioritized())
     obs, flags = np.zeros((rows // 64, 64, 17), "f4"), np.zeros((rows // 64, 64), bool)
     flags[::200] = True
+    same = dict.fromkeys(["reward", "terminated", "truncated"], flags)
     for _ in range(3):
-        buffer.add(
-            pl.Chunk.from_arrays(
-                obs=obs,
-                next_obs=obs,
-                action=obs[..., :6],
-                reward=flags,
-                terminated=flags,
-                truncated=flags,
-            )
-        )
+        buffer.add(pl.Chunk.from_arrays(obs=obs, next_obs=obs, action=obs[..., :6], **same))
     assert buffer.nbytes <= rows * (1.1 * (68 + 24 + 4 + 2) + 48)
 
 
@@ -212,9 +189,8 @@ def test_what_cannot_work_is_refused_and_changes_nothing():
     buffer = pl.ReplayBuffer(10**8)
     with pytest.raises(ValueError, match="the buffer is empty"):
         buffer.sample(1)
-    huge = dict.fromkeys(["obs", "next_obs"], np.zeros(10**5)) | dict.fromkeys(
-        ["action", "reward", "terminated", "truncated"], 0
-    )
+    scalars = dict.fromkeys(["action", "reward", "terminated", "truncated"], 0)
+    huge = dict.fromkeys(["obs", "next_obs"], np.zeros(10**5)) | scalars
     with pytest.raises(MemoryError, match=r"needs 80,00\d.\d GB .* GB is free"):
         buffer.add_step(**huge)
     with pytest.raises(MemoryError, match="GB is free"):

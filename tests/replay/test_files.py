@@ -14,9 +14,8 @@ FIXTURE = Path(__file__).with_name("version-1.zip")
 
 def example():
     """What the fixture holds."""
-    buffer = pl.ReplayBuffer(
-        6, gamma=0.5, n_step=2, priority=pl.Prioritized(1, 0.5, 0), window=(1, 0), seed=3
-    )
+    priority = pl.Prioritized(1, 0.5, 0)
+    buffer = pl.ReplayBuffer(6, gamma=0.5, n_step=2, priority=priority, window=(1, 0), seed=3)
     buffer.add(episode([1, 2, 4, 8], "truncated", priority=[1.0, 9, 2, 3]))
     buffer.add(episode([16, 32, 64, 128], start=100, priority=[4.0, 5, 6, 7]))
     buffer.sample(3)
@@ -46,11 +45,8 @@ def test_cut_foreign_and_newer_files_are_explained(tmp_path):
     np.savez(tmp_path / "foreign.npz", x=[1])
     with zipfile.ZipFile(tmp_path / "newer", "w") as archive:
         archive.writestr("header.json", json.dumps({"format": "pipeline replay", "version": 2}))
-    for name, cause in (
-        ("cut", "not a zip"),
-        ("foreign.npz", "header.json"),
-        ("newer", "version 2"),
-    ):
+    causes = {"cut": "not a zip", "foreign.npz": "header.json", "newer": "version 2"}
+    for name, cause in causes.items():
         with pytest.raises(ValueError, match=f"{name} is not a whole replay file.*{cause}"):
             pl.ReplayBuffer.load(tmp_path / name)
 

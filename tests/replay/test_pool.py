@@ -18,9 +18,8 @@ def test_a_fast_worker_cannot_evict_a_slow_ones_rows(device):
         pool.add(by(0, [1] * 4))
     assert pool.all()["reward"].tolist() == [1] * 6 + [7, 7]
     assert pool.all()["id"].tolist() == list(pool.ids)
-    assert (pool.sample(40_000)["reward"] == 7).float().mean().item() == pytest.approx(
-        2 / 8, abs=0.01
-    )
+    share = (pool.sample(40_000)["reward"] == 7).float().mean().item()
+    assert share == pytest.approx(2 / 8, abs=0.01)
     assert pool.total_reward(pool.repeat(slow)) == 14
     pool.drop_oldest(5)
     assert pool.all()["reward"].tolist() == [1] * 3 + [7, 7]
@@ -62,16 +61,12 @@ def test_single_steps_keep_an_episode_in_one_shard():
     assert pool.all()["reward"].tolist() == [3, 2, 1] * 4
 
 
-def test_blocks():
-    evicting, dropping = (
-        pl.Pool(10, shards=1, evict_block=4),
-        pl.Pool(99, shards=1, drop_block=2, drop_every=5),
-    )
-    sizes = [
-        [pool.add(episode([0] * 3)) and len(pool) for _ in range(6)]
-        for pool in (evicting, dropping)
-    ]
-    assert sizes == [[3, 6, 9, 8, 7, 10], [3, 4, 7, 8, 9, 12]]
+def test_rows_are_evicted_and_dropped_in_blocks():
+    def sizes(pool):
+        return [pool.add(episode([0] * 3)) and len(pool) for _ in range(6)]
+
+    assert sizes(pl.Pool(10, shards=1, evict_block=4)) == [3, 6, 9, 8, 7, 10]
+    assert sizes(pl.Pool(99, shards=1, drop_block=2, drop_every=5)) == [3, 4, 7, 8, 9, 12]
 
 
 def test_shards_act_as_one_buffer():

@@ -65,9 +65,8 @@ def test_each_handle_sees_the_same_rows_and_draws_its_own():
     buffer = pl.ReplayBuffer(1000, shared=True)
     handles = [pickle.loads(pickle.dumps(buffer)) for _ in range(2)]
     handles[0].add(episode(range(999)))
-    assert handles[1].add_step(
-        obs=0, action=0, reward=0, next_obs=1, terminated=0, truncated=0
-    ) == range(999, 1000)
+    step = {"obs": 0, "action": 0, "reward": 0, "next_obs": 1, "terminated": 0, "truncated": 0}
+    assert handles[1].add_step(**step) == range(999, 1000)
     assert len({tuple(each.sample(9)["id"].tolist()) for each in (buffer, *handles)}) == 3
     assert len(buffer) == 1000
     with pytest.raises(TypeError, match="shared=True"):

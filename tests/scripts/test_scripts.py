@@ -3,11 +3,10 @@
 import os
 import re
 import subprocess
-import sys
 
 import pytest
 
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT, run_python, shell_variables
 
 
 @pytest.mark.parametrize(
@@ -38,9 +37,8 @@ from tests.helpers import ROOT, run_python
 )
 def test_script(command, expected, tmp_path):
     script, *args = command.split()
-    assert re.search(
-        expected, output := run_python(ROOT / "scripts" / script, *args, cwd=tmp_path)
-    ), output
+    output = run_python(ROOT / "scripts" / script, *args, cwd=tmp_path)
+    assert re.search(expected, output), output
 
 
 def test_the_slurm_script_runs_a_job(tmp_path):
@@ -56,9 +54,10 @@ def test_the_slurm_script_runs_a_job(tmp_path):
         "    with pl.connect(spec, sys.argv[1]) as pipe:\n"
         "        print(sum(chunk.steps for chunk in pipe))\n"
     )
-    path = os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.environ["PATH"]])
-    variables = os.environ | {"PATH": path, "SLURM_JOB_ID": str(os.getpid()), "LISTEN": "127.0.0.1"}
+    variables = shell_variables(tmp_path) | {
+        "SLURM_JOB_ID": str(os.getpid()),
+        "LISTEN": "127.0.0.1",
+    }
     command = ["bash", ROOT / "scripts" / "slurm.sbatch", "job.py:spec", "1", "python", "job.py"]
-    assert (
-        subprocess.check_output(command, cwd=tmp_path, env=variables, timeout=90).strip() == b"1024"
-    )
+    output = subprocess.check_output(command, cwd=tmp_path, env=variables, timeout=90)
+    assert output.strip() == b"1024"

@@ -5,7 +5,7 @@ import imageio.v2 as imageio
 import pytest
 
 import pipeline as pl
-from tests.toys import ENV, LIFE, Counter, Stamp, Trail
+from tests.toys import ENV, LIFE, SMALL, Counter, Stamp, Trail
 
 
 class Paid(Counter):
@@ -21,27 +21,20 @@ class Paid(Counter):
 
 @pytest.mark.parametrize(("workers", "envs"), [(1, 2), (2, 1)])
 def test_short_episodes_are_not_favoured(workers, envs):
-    with pl.Pipeline(
-        Paid, Stamp(1), workers=workers, envs_per_worker=envs, horizon=4, prefetch=0
-    ) as pipe:
+    sizes = {"workers": workers, "envs_per_worker": envs, "horizon": 4}
+    with pl.Pipeline(Paid, Stamp(1), prefetch=0, **sizes) as pipe:
         trail = Trail()
         trail.check(next(pipe))
         stats = pipe.evaluate(episodes=10)
-        assert (stats.episodes, stats.steps, stats.mean_length, stats.mean_return) == (
-            10,
-            55,
-            5.5,
-            5.5,
-        )
+        assert (stats.episodes, stats.steps) == (10, 55)
+        assert (stats.mean_length, stats.mean_return) == (5.5, 5.5)
         assert pipe.evaluate(episodes=1).episodes == 1
         assert trail.check(next(pipe)).index == 1
         assert pipe.stats().steps == 8 * envs
 
 
 def test_a_population_fills_one_buffer_with_fresh_whole_episodes():
-    with pl.Pipeline(
-        Paid, Stamp(), envs_per_worker=2, horizon=4, enrich=pl.GAE(), enrichers=1
-    ) as pipe:
+    with pl.Pipeline(Paid, Stamp(), enrich=pl.GAE(), enrichers=1, **SMALL) as pipe:
         buffer = pl.ReplayBuffer(1000, n_step=50, gamma=1)
         buffer.add(next(pipe))
         results = pipe.evaluate([Stamp(n) for n in (1, 2, 3)], episodes=5, into=buffer)
@@ -89,9 +82,8 @@ def test_evaluation_has_its_own_copy_of_a_callable():
             self.calls += 1
             return [self.calls]
 
-    with pl.Pipeline(
-        Counter, Counting(), workers=1, envs_per_worker=1, horizon=1, prefetch=0
-    ) as pipe:
+    sizes = {"workers": 1, "envs_per_worker": 1, "horizon": 1}
+    with pl.Pipeline(Counter, Counting(), prefetch=0, **sizes) as pipe:
         next(pipe)
         pipe.evaluate(episodes=2)
         assert next(pipe).tensors()["action"].item() == 2

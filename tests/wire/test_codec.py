@@ -53,8 +53,5 @@ def test_limits(attempt, message):
 
 
 def test_fuzzed_messages_raise_only_our_own_errors(tmp_path):
-    assert run_python(PROGRAMS / "fuzz_messages.py", cwd=tmp_path).split() == [
-        "malformed",
-        "Refusal",
-        "Answer",
-    ]
+    output = run_python(PROGRAMS / "fuzz_messages.py", cwd=tmp_path)
+    assert output.split() == ["malformed", "Refusal", "Answer"]

@@ -54,9 +54,8 @@ def test_every_space_passes_through_chunks_enrichers_and_replay(policy):
         assert_same(rows["copy"], rows["action"])
         assert rows["reward"].tolist() == [1] * 10 and rows["terminated"].sum() == 2
         like = flatten(gym.vector.utils.batch_space(EVERYTHING, 10).sample())
-        assert {p: (x.numpy().dtype, x.shape) for p, x in flatten(rows["obs"]).items()} == {
-            p: (x.dtype, x.shape) for p, x in like.items()
-        }
+        found = {path: (x.numpy().dtype, x.shape) for path, x in flatten(rows["obs"]).items()}
+        assert found == {path: (x.dtype, x.shape) for path, x in like.items()}
 
 
 def test_tuple_observations():
@@ -84,10 +83,8 @@ def test_box_actions_are_clipped_for_the_environment_only():
 class Chatty(Counter):
     def step(self, action):
         *result, _ = super().step(action)
-        info = {"history": [0] * self.total, "t": self.state[T]} | (
-            {"score": 2.5} if result[3] else {}
-        )
-        return *result, info
+        score = {"score": 2.5} if result[3] else {}
+        return *result, {"history": [0] * self.total, "t": self.state[T], **score}
 
 
 def vector(mode, kind=SyncVectorEnv, wrap=lambda env: env):
@@ -116,10 +113,9 @@ def test_every_engine_gives_the_same_transitions(engine):
 
     def check(rows):
         t = rows["obs"][:, -1, T]
-        assert rows["obs"][..., T].tolist() == [[[0, 0, 0], [0, 0, 1], [0, 1, 2]][i] for i in t]
-        assert rows["next_obs"][..., T].tolist() == [
-            [[0, 0, 1], [0, 1, 2], [1, 2, 3]][i] for i in t
-        ]
+        stacks = [[0, 0, 0], [0, 0, 1], [0, 1, 2], [1, 2, 3]]
+        assert rows["obs"][..., T].tolist() == [stacks[i] for i in t]
+        assert rows["next_obs"][..., T].tolist() == [stacks[i + 1] for i in t]
         assert_same(rows["truncated"], t == 2)
         assert_same((rows["t"], rows["score"]), (t + 1, (t == 2).double() * 2.5))
         assert_same((rows["state"]["count"], rows["next_state"]["count"]), (t + 10.0, t + 11.0))
@@ -189,10 +185,11 @@ def test_agents_leave_and_join():
 def test_envpool_is_seeded_apart_in_each_worker_and_repeatably():
     envpool = pytest.importorskip("envpool")
 
+    def make():
+        return envpool.make_gymnasium("CartPole-v1", num_envs=3)
+
     def starts():
-        with pl.Pipeline(
-            lambda: envpool.make_gymnasium("CartPole-v1", num_envs=3), horizon=99
-        ) as pipe:
+        with pl.Pipeline(make, horizon=99) as pipe:
             rollout = next(pipe.rollouts())
         rows = rollout.transitions()
         assert rows["terminated"].any() and (rows["reward"] == 1).all()
