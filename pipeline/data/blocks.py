@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 LINE = 64
-_KEPT_SIZES = range(2**18, 2**27)
+_SMALLEST, _LARGEST = 2**18, 2**27  # of the blocks that are kept
 _MOST_BYTES, _MOST_BLOCKS = 2**28, 32
 #: The latest large blocks, each with the array that all its views keep alive. A finalizer could
 #: hand them back sooner, but it would swallow a Ctrl-C that came while it ran.
@@ -21,13 +21,15 @@ _lent: dict[object, tuple[memoryview, weakref.ref[np.ndarray]]] = {}
 
 def block(size: int) -> np.ndarray:
     """Bytes with room for `size` after their first cache line boundary."""
-    return _lend(size) if size in _KEPT_SIZES else np.empty(size + LINE, np.uint8)
+    return _lend(size) if _SMALLEST <= size < _LARGEST else np.empty(size + LINE, np.uint8)
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An empty array."""
     size = math.prod(shape) * dtype.itemsize
-    return np.ndarray(shape, dtype, _lend(size) if size in _KEPT_SIZES else _allocate(size))
+    return np.ndarray(
+        shape, dtype, _lend(size) if _SMALLEST <= size < _LARGEST else _allocate(size)
+    )
 
 
 def aligned_copy(array: np.ndarray) -> np.ndarray:
@@ -54,9 +56,9 @@ def _allocate(size: int) -> np.ndarray:
 
 
 def _lend(size: int) -> np.ndarray:
-    size += -size % (1 << size.bit_length() - 4)  # so that similar sizes share blocks
+    size += -size % 2 ** (int(size).bit_length() - 4)  # so that similar sizes share blocks
     memory = _spare(size)
-    array = np.frombuffer(memory, np.uint8)
+    array = np.frombuffer(memory, np.uint8)  # over a memoryview, so it is its views' base
     _lent[object()] = memory, weakref.ref(array)
     return array
 

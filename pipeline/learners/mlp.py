@@ -3,12 +3,13 @@
 At these sizes, calling each layer and recording it for autograd takes as long as the arithmetic.
 """
 
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 
 class MLP(nn.Sequential):
@@ -18,14 +19,15 @@ class MLP(nn.Sequential):
         layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), activation())]
         super().__init__(*layers[:-1])
         self.tanh = activation is nn.Tanh
-        self.tensors: list[Tensor] = list(self.parameters())
 
     def forward(self, x: Tensor, frozen: bool = False) -> Any:
         """If `frozen`, gradients reach `x` but none are computed for the weights."""
+        tensors: list[Any] = []
+        for layer in islice(self, 0, None, 2):
+            tensors += layer.weight, layer.bias
         if not torch.is_grad_enabled():
-            return _activations(x, self.tensors, self.tanh)[-1]
-        tensors = [tensor.detach() for tensor in self.tensors] if frozen else self.tensors
-        return _Layers.apply(self.tanh, x, *tensors)
+            return _activations(x, tensors, self.tanh)[-1]
+        return _Layers.apply(self.tanh, x, *(map(Tensor.detach, tensors) if frozen else tensors))
 
 
 def _activations(x: Tensor, tensors: Any, tanh: bool) -> list[Tensor]:
@@ -52,14 +54,16 @@ class _Layers(torch.autograd.Function):
         return output
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        saved, (_, for_input, for_weights, *_) = ctx.saved_tensors, ctx.needs_input_grad
+        saved, (_, for_input, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
         layers = len(saved) // 2
         gradients: list[Tensor | None] = [None] * len(saved)
         for i in reversed(range(layers)):
             x, weight = saved[i], saved[layers + i]
-            if for_weights:  # the first layer is narrow, and then the transposed product is quicker
+            if wanted[2 * i]:  # the first layer is narrow, which makes the transpose quicker
                 gradients[2 * i] = gradient.t().mm(x) if i else x.t().mm(gradient).t()
+            if wanted[2 * i + 1]:
                 gradients[2 * i + 1] = gradient.sum(0)
             if i or for_input:
                 gradient = gradient.mm(weight)

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from time import perf_counter, time
@@ -43,32 +43,34 @@ class Feed:
             self._held = 0
         return Wait(partial(self._attempt, rollout), partial(self._awaited, rollout), timeout)
 
-    def deliver(self, entries: list[Open], rollout: bool = False) -> Chunk:
+    def deliver(
+        self,
+        entries: list[Open],
+        rollout: bool = False,
+        accept: Callable[[Chunk], object] | None = None,
+    ) -> Chunk:
+        """If `accept` raises, the chunk is not delivered, and will be the next one."""
+        parts, version = [e.content for e in entries], min(e.ticket.version for e in entries)
+        worker, started = None if rollout else parts[0].worker, perf_counter()
+        chunk = Chunk(parts, self._delivered, worker, version, self._spec.seed)
+        try:
+            if accept:
+                accept(chunk)
+        except Exception:
+            self._tickets.put_back(*entries)
+            raise
         for entry in entries:
-            assert entry.answer is not None
-            part, seconds = entry.content, entry.answer.seconds
-            if self.tally.started is None:
-                making = seconds.get("environment", 0) + seconds.get("policy", 0)
-                self.tally.started = perf_counter() - making
-            episodes = self._episodes.add(part)
-            for tally in self._tallies:
-                tally.add(part.steps, episodes)
-            self._timings.add(part.worker, seconds)
-            self._lags.append(self.snapshot.version - entry.ticket.version)
+            self._count(entry)
+        self._delivered += 1
+        self._held, self._delivered_at = len(entries), started
 
         self._in_round = (self._in_round + len(entries)) % self._spec.workers
         round_is_over = rollout or not self._in_round
         if round_is_over and self.tally.steps >= (self._spec.total_steps or math.inf):
             self.ended = self._session.finished = True
-        if perf_counter() - self._reported_at > _REPORT_SECONDS:
+        if started - self._reported_at > _REPORT_SECONDS:
             self._session.tell(Report(self._figures()))
             self._reported_at = perf_counter()
-
-        parts, version = [e.content for e in entries], min(e.ticket.version for e in entries)
-        worker = None if rollout else parts[0].worker
-        chunk = Chunk(parts, self._delivered, worker, version, self._spec.seed)
-        self._delivered += 1
-        self._held, self._delivered_at = len(entries), perf_counter()
         return chunk
 
     @contextmanager
@@ -95,6 +97,18 @@ class Feed:
             bottleneck=self._timings.bottleneck(),
             worker_pids=list(self._session.crew.pids),
         )
+
+    def _count(self, entry: Open) -> None:
+        assert entry.answer is not None
+        part, seconds = entry.content, entry.answer.seconds
+        if self.tally.started is None:
+            making = seconds.get("environment", 0) + seconds.get("policy", 0)
+            self.tally.started = perf_counter() - making
+        episodes = self._episodes.add(part)
+        for tally in self._tallies:
+            tally.add(part.steps, episodes)
+        self._timings.add(part.worker, seconds)
+        self._lags.append(self.snapshot.version - entry.ticket.version)
 
     def _attempt(self, rollout: bool) -> list[Open] | None:
         tickets, crew = self._tickets, self._session.crew

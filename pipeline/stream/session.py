@@ -94,6 +94,7 @@ class Session:
         for report in entry.answer.restarts:
             self.restarts += 1
             log.warning("Restarted after an exception in %s", report)
+        entry.answer.restarts = ()
         for name in entry.answer.ignored:
             if name not in self._warned_of:
                 self._warned_of.add(name)
@@ -129,6 +130,7 @@ class Session:
         with self._lock:
             self.check_open()
             try:
+                self._segments.release()
                 self._receive()
                 if (result := wait.attempt()) is None or self.crew.failures:
                     self._check_crew(wait, stuck=result is None)
@@ -174,9 +176,10 @@ class Session:
     def _check_crew(self, wait: Wait[Any], stuck: bool) -> None:
         """A lost worker's chunks that have arrived are delivered before its error."""
         for slot, reason in list(self.crew.failures.items()):
-            if stuck and (slot is None or not self.tickets.ready(slot) or slot in wait.awaited()):
+            drained = slot is None or not self.tickets.ready(slot)
+            if stuck and (drained or slot in list(wait.awaited())):
                 raise WorkerError(reason)
-            if self.spec.order == "arrival" and not (slot is not None and self.tickets.ready(slot)):
+            if drained and self.spec.order == "arrival":
                 self._ended = partial(WorkerError, reason)  # others could keep the learner busy
         if stuck and self._link.welcomed:
             self.crew.check_vacancies(wait.awaited())

@@ -145,12 +145,11 @@ class Stream:
                 while not missing and (owed := self._owed.get(buffer, Fraction())) >= batch_size:
                     self._owed[buffer] = owed - batch_size
                     yield buffer.sample(batch_size)
-                len(buffer)  # if a pending priority is bad, that is raised with no chunk in hand
-                if (chunk := next(self, None)) is None:
+                if self._feed.ended:
                     if missing:
                         log.warning("The stream ended %d rows short of min_size.", missing)
                     return
-                added = len(self._add(chunk, buffer))
+                added = len(self._next_into(buffer))
                 self._owed[buffer] = self._owed.get(buffer, 0) + ratio * max(0, added - missing)
                 missing = max(0, missing - added)
 
@@ -166,11 +165,11 @@ class Stream:
         episodes = whole("episodes", episodes, 1) if episodes is not None else 0
         tally, added = Tally(started=time.perf_counter()), []
         with self._feed.counting(tally):
-            for chunk in self:
-                if into is not None:
-                    added.append(self._add(chunk, into))
-                if tally.steps >= steps and tally.episodes >= episodes:
-                    break
+            while not self._feed.ended and (tally.steps < steps or tally.episodes < episodes):
+                if into is None:
+                    self.next()
+                else:
+                    added.append(self._next_into(into))
         tally.ids = join_ids(added)
         return self._feed.stats(tally)
 
@@ -268,8 +267,12 @@ class Stream:
             return Snapshot(version, latest.tensors, merged)
         return Snapshot(version, self._snapshotter.copy(policy, same_code=version < 0), merged)
 
-    def _add(self, chunk: Chunk, buffer: Buffer) -> Sequence[int]:
-        ids, tally = buffer.add(chunk), self._feed.tally
+    def _next_into(self, buffer: Buffer) -> Sequence[int]:
+        """A chunk that the buffer refuses stays in the stream."""
+        added: list[Sequence[int]] = []
+        entries = self._session.wait(self._feed.request())
+        self._feed.deliver(entries, accept=lambda chunk: added.append(buffer.add(chunk)))
+        (ids,), tally = added, self._feed.tally
         # Only an unbroken range is kept whole, so that a long run's stats stay small.
         tally.ids = join_ids([tally.ids, ids]) if adjacent(tally.ids, ids) else ids
         return ids

@@ -110,6 +110,13 @@ class Tickets:
             self._owed.add(entry.ticket.worker)
         return entry
 
+    def put_back(self, entry: Open) -> None:
+        """Undoes `next_chunk`, if no permit has been returned since."""
+        line = self._lines[entry.ticket.worker, "train"]
+        line.floor -= 1
+        line.open = {line.floor: entry} | line.open
+        self._turn = (self._turn - 1) % self.workers
+
     def candidates(self) -> Iterable[int]:
         """The workers whose chunk could come next."""
         return (self._turn,) if self._strict else range(self.workers)

@@ -96,6 +96,10 @@ class Reader:
     def __init__(self, prefetch: int) -> None:
         self._most = prefetch + _SPARE
         self._mapped: dict[int, OrderedDict[tuple[int, int, int], np.ndarray]] = {}
+        #: A finalizer could release segments sooner, but it would swallow a Ctrl-C.
+        self._viewed: dict[int, tuple[np.ndarray, object]] = {}
+        self._dropped: list[object] = []
+        _readers.add(self)
 
     def open(self, handle: Handle, run: int, worker: int, keep: bool) -> Columns | None:
         """The handle's columns, or None if it names no live segment of this run.
@@ -120,14 +124,32 @@ class Reader:
         # Through a memoryview, so that every column keeps this array alive and not its base.
         memory = np.frombuffer(memoryview(mapped[key][_HEADER:]), np.uint8)  # type: ignore[arg-type]
         if keep:
-            counter = _views(mapped[key])
+            counter, watch = _views(mapped[key]), weakref.ref(memory, self._dropped.append)
             counter += 1
-            weakref.finalize(memory, _release, counter, os.getpid()).atexit = False
+            self._viewed[id(watch)] = counter, watch
         return views(handle.layout, memory)
+
+    def release(self) -> None:
+        """Lets workers reuse the segments that are no longer viewed."""
+        while self._dropped:
+            if viewed := self._viewed.pop(id(self._dropped.pop()), None):
+                viewed[0][0] -= 1
 
     def close(self) -> None:
         self._mapped.clear()
+        self._viewed.clear()
 
+
+_readers: "weakref.WeakSet[Reader]" = weakref.WeakSet()
+
+
+def _before_fork() -> None:
+    """A child may read the chunks held now for any time, so their segments are never released."""
+    for reader in _readers:
+        reader._viewed.clear()
+
+
+os.register_at_fork(before=_before_fork)
 
 _serials = count()
 
@@ -138,11 +160,6 @@ def _name(run: int, serial: int) -> str:
 
 def _views(memory: np.ndarray) -> np.ndarray:
     return memory[:8].view(np.int64)
-
-
-def _release(counter: np.ndarray, pid: int) -> None:
-    if os.getpid() == pid:  # a forked copy of the learner does not speak for it
-        counter -= 1
 
 
 def _check_name(path: str, name: str) -> None:

@@ -78,7 +78,7 @@ class Runner:
     def finish(self, tape: Tape, steps: int, worker: int) -> Part:
         part = tape.part(steps, worker)
         self._envs.check_actions(part.columns)
-        if len(self._schema) < len(tape.frames) + len(tape.columns):
+        if len(self._schema) < len(tape.frames) + len(tape.columns):  # the policy added some
             self._schema, self._layout = self._schema | part.schema, None
         return part
 

@@ -20,5 +20,7 @@ def test_values_and_gradients_are_those_of_plain_layers(activation, device):
     torch.testing.assert_close(results(mlp(x.detach()), inputs[1:])[1:], expected[2:])
     torch.testing.assert_close(results(mlp(x, frozen=True), [x]), expected[:2])
     assert not mlp(x.detach(), frozen=True).requires_grad
+    mlp[0].weight.requires_grad_(False)
+    torch.testing.assert_close(results(mlp(x), inputs[2:])[1:], expected[3:])
     with torch.inference_mode():
         torch.testing.assert_close(mlp(x), expected[0])

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import pipeline as pl
+from tests.helpers import episode
 from tests.toys import LIFE, SMALL, Counter, Sampler, Stamp, T, Trail
 
 
@@ -117,6 +118,20 @@ def test_batches_draw_exactly_the_asked_rows_per_row_added():
             assert 2.5 * (buffer.ids.stop - 28) - 7 < drawn <= 2.5 * (buffer.ids.stop - 20)
         assert drawn == 350
         assert pipe.stats().ids == range(160)
+
+
+@pytest.mark.parametrize("order", ["strict", "arrival"])
+def test_a_chunk_that_a_buffer_refuses_stays_in_the_stream(order):
+    other, trail = pl.ReplayBuffer(10), Trail()
+    other.add(episode([1.0]))
+    with pl.Pipeline(Counter, order=order, total_steps=64, **SMALL) as pipe:
+        for index in range(8):
+            with pytest.raises(ValueError, match="do not fit"):
+                pipe.collect(steps=1, into=other) if index % 2 else next(pipe.batches(other, 8))
+            assert pipe.stats().steps == 8 * index
+            chunk = trail.check(next(pipe))
+            assert chunk.index == index and (order == "arrival" or chunk.worker == index % 2)
+    assert len(other) == 1
 
 
 def test_collect_takes_whole_chunks():

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 import pytest
@@ -23,9 +24,23 @@ def test_a_segment_is_reused_only_when_nothing_views_it():
     held = reader.open(second, 7, 0, keep=True)
     assert second != first and (kept == 5).all()
     del kept
+    reader.release()
     assert writer.take(LAYOUT, ticket(2))[0] == first
     writer.close()
     assert held["obs",].sum() == 0
+
+
+def test_a_segment_that_a_forked_child_may_view_is_never_reused():
+    writer, reader = segments.Writer(0), segments.Reader(0)
+    first, _ = writer.take(LAYOUT, ticket(0))
+    kept = reader.open(first, 7, 0, keep=True)
+    child = multiprocessing.get_context("fork").Process()
+    child.start()
+    child.join()
+    del kept
+    reader.release()
+    assert first not in [writer.take(LAYOUT, ticket(index))[0] for index in range(1, 9)]
+    writer.close()
 
 
 def test_a_handle_names_nothing_but_this_runs_segments(tmp_path):

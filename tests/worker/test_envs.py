@@ -244,7 +244,7 @@ class Wordy(Counter):
         (Counter, lambda obs: (obs[:, 0], {"reward": obs}), "'reward', but that name is taken"),
         (Counter, lambda obs: (obs[:, 0], {"v": obs[0]}), "first axis must be the batch of 2"),
         (lambda: 42, None, "env returned"),
-        (vector(AutoresetMode.SAME_STEP, AsyncVectorEnv), None, "returns the same array each"),
+        (vector(AutoresetMode.SAME_STEP, AsyncVectorEnv), None, "changes the array that step"),
     ],
 )
 def test_what_does_not_fit_is_refused_with_its_cause(env, policy, message):

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import Wrapper
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID
+from pipeline.data.part import OBS, REWARD, TERMINATED, TRUNCATED, VALID
 from pipeline.data.schema import Columns, Leaf, as_array, conform
 from pipeline.data.tree import flatten
 from pipeline.policy.pulse import Pulse
@@ -18,6 +18,7 @@ from pipeline.worker.envs.base import Envs, find_method
 from pipeline.worker.tape import Tape
 
 _ENVPOOL_DEFAULT_SEED = 42
+_TRIALS = 8  # one step may leave an observation as a reset would make it
 
 
 class _KeepLastObservation(Wrapper[Any, Any, Any, Any]):
@@ -30,25 +31,33 @@ class _KeepLastObservation(Wrapper[Any, Any, Any, Any]):
         return obs, reward, terminated, truncated, info
 
 
+def _bits(obs: Any) -> list[bytes]:
+    return [as_array(leaf, path).tobytes() for path, leaf in flatten(obs, OBS).items()]
+
+
 def _protect_last_observations(env: Any) -> None:
     if isinstance(env, SyncVectorEnv):
         env.envs[:] = map(_KeepLastObservation, env.envs)
     elif isinstance(env, AsyncVectorEnv):  # its environments are out of reach, so try a twin
         with closing(env.env_fns[0]()) as twin:
-            first, second = (flatten(twin.reset()[0]).values() for _ in range(2))
-        if any(map(np.may_share_memory, first, second)):
-            raise ValueError(
-                "reset returns the same array each time, so in same-step mode AsyncVectorEnv "
-                "overwrites every episode's last observation. Return a copy, or use another "
-                "autoreset_mode."
-            )
+            for _ in range(_TRIALS):
+                twin.reset()
+                last = twin.step(twin.action_space.sample())[0]
+                before = _bits(last)
+                twin.reset()
+                if _bits(last) != before:
+                    raise ValueError(
+                        "reset changes the array that step returned, so in same-step mode "
+                        "AsyncVectorEnv spoils every episode's last observation. Return a copy "
+                        "from step, or use another autoreset_mode."
+                    )
 
 
 class VectorEnvs(Envs):
     def __init__(self, envs: list[Any], info: Mapping[str, Any], pulse: Pulse) -> None:
         (env,) = envs
         spaces = env.single_observation_space, env.single_action_space
-        super().__init__(envs, env.num_envs, *spaces, info, pulse)
+        super().__init__(envs, int(env.num_envs), *spaces, info, pulse)
         # ale-py writes its mode into a metadata dict that all vector envs share.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
