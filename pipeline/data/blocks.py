@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 LINE = 64
-_SMALLEST, _LARGEST = 2**18, 2**27  # of the blocks that are kept
+SMALLEST_KEPT, _LARGEST_KEPT = 2**18, 2**27
 _MOST_BYTES, _MOST_BLOCKS = 2**28, 32
 #: The latest large blocks, each with the array that all its views keep alive. A finalizer could
 #: hand them back sooner, but it would swallow a Ctrl-C that came while it ran.
@@ -21,15 +21,15 @@ _lent: dict[object, tuple[memoryview, weakref.ref[np.ndarray]]] = {}
 
 def block(size: int) -> np.ndarray:
     """Bytes with room for `size` after their first cache line boundary."""
-    return _lend(size) if _SMALLEST <= size < _LARGEST else np.empty(size + LINE, np.uint8)
+    kept = SMALLEST_KEPT <= size < _LARGEST_KEPT
+    return _lend(size) if kept else np.empty(size + LINE, np.uint8)
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An empty array."""
     size = math.prod(shape) * dtype.itemsize
-    return np.ndarray(
-        shape, dtype, _lend(size) if _SMALLEST <= size < _LARGEST else _allocate(size)
-    )
+    kept = SMALLEST_KEPT <= size < _LARGEST_KEPT
+    return np.ndarray(shape, dtype, _lend(size) if kept else _allocate(size))
 
 
 def aligned_copy(array: np.ndarray) -> np.ndarray:

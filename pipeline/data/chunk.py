@@ -10,10 +10,12 @@ import torch
 from pipeline.data.blocks import aligned, aligned_copy
 from pipeline.data.checks import whole
 from pipeline.data.part import VALID, Part
+from pipeline.data.rows import Rows, observations
 from pipeline.data.tree import Path, rename, unflatten
 
 Batch = dict[str, Any]
 Device = str | torch.device
+_SIDES = ("obs", "next_obs")
 
 
 class Chunk:
@@ -40,7 +42,8 @@ class Chunk:
         self.worker = worker
         self.policy_version = policy_version
         self._seed = seed
-        self._shuffled: dict[tuple[Path, str], torch.Tensor] = {}
+        #: By device, the columns that `minibatches` has put there.
+        self._ready: dict[str, dict[Path, Rows]] = {}
 
     @classmethod
     def from_arrays(
@@ -90,14 +93,18 @@ class Chunk:
         Each call shuffles anew, from the run's seed and not from the global random state.
         """
         size = whole("size", size, 1)
-        flat = {}
-        for path in self._paths(columns):
-            if (path, str(device)) not in self._shuffled:
-                self._shuffled[path, str(device)] = self._read_flat(path).to(device)
-            flat[path] = self._shuffled[path, str(device)]
+        ready, paths = self._ready.setdefault(str(device), {}), self._paths(columns)
+        for path in paths:
+            if path in ready:
+                continue
+            if path[0] in _SIDES:
+                sides = [rename(path, side) for side in _SIDES]
+                ready.update(zip(sides, observations(self.parts, sides[0], device), strict=True))
+            else:
+                ready[path] = Rows(self._read_flat(path).to(device))
         order = torch.from_numpy(self._rng.permutation(self.steps)).to(device)
         return (
-            _batch({path: _select(column, rows) for path, column in flat.items()})
+            _batch({path: ready[path].select(rows) for path in paths})
             for rows in (order.split(size) if self.steps else ())
         )
 
@@ -129,7 +136,7 @@ class Chunk:
 
     def _read(self, path: Path) -> np.ndarray:
         first, source = self.parts[0], rename(path, "obs")
-        observed = path[0] in ("obs", "next_obs")
+        observed = path[0] in _SIDES
         dtype, shape = first.obs_leaf(source) if observed else first.schema[path]
         width = sum(part.cut.shape[1] for part in self.parts)
         column, start = aligned((len(first.cut), width, *shape), dtype), 0
@@ -154,12 +161,3 @@ class Chunk:
 def _batch(leaves: dict[Path, torch.Tensor]) -> Batch:
     batch: Batch = unflatten(leaves)
     return batch
-
-
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-
-
-def _select(column: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    if column.dtype in _SIGNED:  # torch cannot index these
-        return column.view(_SIGNED[column.dtype]).index_select(0, rows).view(column.dtype)
-    return column.index_select(0, rows)

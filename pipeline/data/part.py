@@ -91,34 +91,46 @@ class Part:
         dtype, shape = self.schema[path]
         return Leaf(dtype, (self.frame_stack, *shape) if self.frame_stack else shape)
 
+    @cached_property
+    def next_stacks(self) -> np.ndarray:
+        """[T, E, depth]: the same for `next_obs`. The `finals` count on from the last frame."""
+        steps, width, depth = self.stacks[1:].shape
+        stacks = np.concatenate([self.stacks[:-1, :, 1:], self.stacks[1:, :, -1:]], axis=2)
+        stacks[self.cut, -1] = (steps + depth) * width + np.arange(np.count_nonzero(self.cut))
+        return stacks
+
+    def flat_frames(self, path: Path) -> np.ndarray:
+        frames = self.frames[path]
+        return frames.reshape(frames.shape[0] * frames.shape[1], *frames.shape[2:])
+
     def read_obs(self, path: Path, out: np.ndarray) -> None:
         """Writes a column of `obs` into `out`, which is [T, E, ...]."""
         if self.frame_stack:
-            np.take(self._flat(path), self.stacks[:-1], axis=0, out=out, mode="clip")
+            self._stack(path, self.stacks, out)
         else:
             out[...] = self.frames[path][:-1]
 
     def read_next_obs(self, path: Path, out: np.ndarray) -> None:
         """Writes a column of `next_obs` into `out`, which is [T, E, ...]."""
         if self.frame_stack:
-            out[...] = self.next_obs_of(path, np.arange(self.cut.size)).reshape(out.shape)
+            self._stack(path, self.next_stacks, out)
+            out[self.cut, -1] = self.finals[path]
         else:
             out[...] = self.frames[path][1:]
             out[self.cut] = self.finals[path]
 
     def next_obs_of(self, path: Path, rows: np.ndarray) -> np.ndarray:
         """The `next_obs` of these rows, counted time-major."""
-        stacks = self.stacks.reshape(-1, self.stacks.shape[2])
-        positions = np.hstack([stacks[rows, 1:], stacks[rows + self.cut.shape[1], -1:]])
-        stacked = self._flat(path)[positions]
-        cut = self.cut.ravel()
-        ends = cut[rows]
-        stacked[ends, -1] = self.finals[path][np.searchsorted(cut.nonzero()[0], rows[ends])]
+        frames, stacks = self.flat_frames(path), self.next_stacks.reshape(self.cut.size, -1)[rows]
+        stacked, ends = frames.take(stacks, axis=0, mode="clip"), self.cut.ravel()[rows]
+        stacked[ends, -1] = self.finals[path][stacks[ends, -1] - len(frames)]
         return np.asarray(stacked if self.frame_stack else stacked[:, 0])
 
-    def _flat(self, path: Path) -> np.ndarray:
-        frames = self.frames[path]
-        return frames.reshape(frames.shape[0] * frames.shape[1], *frames.shape[2:])
+    def _stack(self, path: Path, stacks: np.ndarray, out: np.ndarray) -> None:
+        """A step at a time, as a rollout's share of `out` is not contiguous and would be copied."""
+        frames = self.flat_frames(path)
+        for positions, step in zip(stacks, out, strict=False):
+            frames.take(positions, axis=0, out=step, mode="clip")
 
 
 @lru_cache(maxsize=8)

@@ -1,9 +1,13 @@
+import random
+from itertools import count
+
 import numpy as np
 import pytest
 import torch
 
 import pipeline as pl
 from tests.helpers import assert_same, episode
+from tests.replay.model import Source
 
 
 def arrays():
@@ -75,3 +79,23 @@ def test_bad_arrays_are_named(change, message):
 def test_an_unknown_column_is_named():
     with pytest.raises(KeyError, match="no column 'advantage'"):
         episode([1]).tensors(columns=["advantage"])
+
+
+@pytest.mark.parametrize("stack", [None, 1, 3])
+def test_minibatches_of_a_rollout_hold_its_transitions(stack, device):
+    """With cuts, invalid rows and parts of different widths."""
+    rng, counter = random.Random(0), count()
+    for _ in range(60):
+        parts = [Source(rng, stack, counter).chunk() for _ in range(12)]
+        parts = [(c.parts[0], rows) for c, rows in parts if len(c.parts[0].cut) == 5]
+        if not parts:
+            continue
+        rollout = pl.Chunk([part for part, _ in parts])
+        expected = {row.name: (row.obs, row.next_obs) for _, rows in parts for row in rows}
+        for batches in (rollout.minibatches(7, device), [rollout.transitions(device)]):
+            found = {}
+            for batch in batches:
+                sides = (batch[side]["x"].cpu().numpy()[..., 0] for side in ("obs", "next_obs"))
+                stacks = (side.reshape(len(side), -1).tolist() for side in sides)
+                found |= zip(batch["action"].tolist(), zip(*stacks, strict=True), strict=True)
+            assert found == expected
