@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+_ONE_DNN = torch.backends.mkldnn.is_available()
+
 
 class MLP(nn.Sequential):
     """Linear layers of these sizes with an activation between them, for `[batch, size]` inputs."""
@@ -30,6 +32,13 @@ class MLP(nn.Sequential):
         return _Layers.apply(self.tanh, x, *(map(Tensor.detach, tensors) if frozen else tensors))
 
 
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """On AMD processors, oneDNN's large products take half the time of torch's usual ones."""
+    if _ONE_DNN and x.is_cpu and len(weight) >= 128 and x.numel() >= 2**14:
+        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return nn.functional.linear(x, weight, bias)
+
+
 def _activations(x: Tensor, tensors: Any, tanh: bool) -> list[Tensor]:
     """The input of each layer, and then the output of the last."""
     values = [x]
@@ -40,7 +49,7 @@ def _activations(x: Tensor, tensors: Any, tanh: bool) -> list[Tensor]:
             np.tanh(array := x.numpy(), out=array)
         elif i:
             x.tanh_()
-        x = nn.functional.linear(x, tensors[i], tensors[i + 1])
+        x = _linear(x, tensors[i], tensors[i + 1])
         values.append(x)
     return values
 
@@ -62,11 +71,11 @@ class _Layers(torch.autograd.Function):
         for i in reversed(range(layers)):
             x, weight = saved[i], saved[layers + i]
             if wanted[2 * i]:  # the first layer is narrow, which makes the transpose quicker
-                gradients[2 * i] = gradient.t().mm(x) if i else x.t().mm(gradient).t()
+                gradients[2 * i] = _linear(gradient.t(), x.t()) if i else x.t().mm(gradient).t()
             if wanted[2 * i + 1]:
                 gradients[2 * i + 1] = gradient.sum(0)
             if i or for_input:
-                gradient = gradient.mm(weight)
+                gradient = _linear(gradient, weight.t())
             if i and ctx.tanh:
                 gradient = torch.ops.aten.tanh_backward.default(gradient, x)
             elif i:

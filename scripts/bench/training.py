@@ -1,7 +1,7 @@
 """Whole training runs, beside Stable-Baselines3 at the same settings.
 
 Both are timed from after their imports to the end of training, so ours includes starting its
-processes. Stable-Baselines3 gets the better of one and two torch threads. Returns are greedy.
+processes. Each gets the better of one and two torch threads. Returns are greedy.
 """
 
 import argparse
@@ -58,7 +58,7 @@ RACES = {
     "dqn": Race(
         "CartPole-v1",
         50_000,
-        "--algo dqn --hidden 256 --batch-size 64 --samples-per-insert 32 --threads 2",
+        "--algo dqn --hidden 256 --batch-size 64 --samples-per-insert 32",
         1,
         {
             "batch_size": 64,
@@ -97,7 +97,8 @@ def main() -> None:
     rows, spawn = [], multiprocessing.get_context("spawn")
     for name in parser.parse_args().races:
         race = RACES[name]
-        ours = train([race.env, "--steps", str(race.steps), *race.flags.split()])
+        flags = [race.env, "--steps", str(race.steps), *race.flags.split(), "--threads"]
+        ours = min((train([*flags, n]) for n in "12"), key=lambda run: run["seconds"])
         with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
             seconds, score = min(pool.map(peer, [name] * 2, [1, 2]))
         lead = seconds / ours["seconds"]

@@ -6,13 +6,14 @@ from pipeline.learners.mlp import MLP
 
 
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
-def test_values_and_gradients_are_those_of_plain_layers(activation, device):
+@pytest.mark.parametrize("width", [8, 200])
+def test_values_and_gradients_are_those_of_plain_layers(width, activation, device):
     torch.manual_seed(0)
-    mlp = MLP(3, 16, 8, 2, activation=activation).to(device)
-    x = torch.randn(50, 3, device=device, requires_grad=True)
+    mlp = MLP(3, 2 * width, width, 2, activation=activation).to(device)
+    x = torch.randn(90, 3, device=device, requires_grad=True)
 
     def results(output, inputs):
-        return output, *torch.autograd.grad(output.square().sum(), inputs)
+        return output, *torch.autograd.grad(output.square().mean(), inputs)
 
     inputs = [x, *mlp.parameters()]
     expected = results(nn.Sequential.forward(mlp, x), inputs)
