@@ -143,8 +143,18 @@ def _exit(*_: object) -> NoReturn:
     sys.exit(128 + signal.SIGTERM)
 
 
+def _exit_again(dropped: "sys.UnraisableHookArgs") -> None:
+    """Python drops an exit from a finalizer or a fork hook, so it is tried again once past that."""
+    if dropped.exc_type is not SystemExit or signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:
+        return sys.__unraisablehook__(dropped)
+    signal.signal(signal.SIGTERM, _exit)
+    signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGTERM))
+    signal.setitimer(signal.ITIMER_REAL, _TICK)
+
+
 def main(fd: int, parent_pid: int) -> None:
     signal.signal(signal.SIGTERM, _exit)
+    sys.unraisablehook = _exit_again
     parent = Connection(fd)
     with suppress(EOFError, SystemExit):
         Supervisor(parent.recv(), parent, parent_pid).run()

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from functools import partial
 from pathlib import Path
 
@@ -48,6 +49,25 @@ def test_each_environment_is_closed_once(tmp_path):
         next(pipe.rollouts())
         pipe.close()
     assert sorted((tmp_path / "closed").read_text().split()) == list("0123")
+
+
+def test_a_request_to_stop_that_lands_in_a_finalizer_is_not_lost(tmp_path):
+    class Litter:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    class Littering(Counter):
+        def step(self, action):
+            Litter()
+            time.sleep(60)
+
+        def close(self):
+            (tmp_path / "closed").touch()
+
+    sizes = {"workers": 1, "envs_per_worker": 1, "max_restarts": 0}
+    with pl.Pipeline(Littering, **sizes) as pipe, pytest.raises(pl.WorkerError, match="status 143"):
+        pipe.next(timeout=30)
+    assert (tmp_path / "closed").exists()
 
 
 def test_the_callers_state_is_left_alone_and_workers_have_one_thread(request):

@@ -5,6 +5,7 @@ import imageio.v2 as imageio
 import pytest
 
 import pipeline as pl
+from tests.helpers import eventually
 from tests.toys import ENV, LIFE, SMALL, Counter, Stamp, Trail
 
 
@@ -60,7 +61,7 @@ def test_an_evaluation_outlives_a_worker(tmp_path):
 
     with pl.Pipeline(lambda: Counter(on_step=die_once)) as pipe:
         assert pipe.evaluate(episodes=7).steps == 35
-        assert pipe.stats().restarts >= 1
+        eventually(lambda: pipe.stats().restarts)  # the other worker may finish the job first
 
 
 def test_video(tmp_path):
