@@ -146,7 +146,8 @@ def _exit(*_: object) -> NoReturn:
 def _exit_again(dropped: "sys.UnraisableHookArgs") -> None:
     """Python drops an exit from a finalizer or a fork hook, so it is tried again once past that."""
     if dropped.exc_type is not SystemExit or signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:
-        return sys.__unraisablehook__(dropped)
+        sys.__unraisablehook__(dropped)
+        return
     signal.signal(signal.SIGTERM, _exit)
     signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGTERM))
     signal.setitimer(signal.ITIMER_REAL, _TICK)

@@ -37,8 +37,9 @@ class Descent(nn.Module):
         self.register_buffer("square", torch.zeros_like(self.weights))
         self.register_buffer("steps", self.weights.new_zeros(()))
 
-    def step(self, loss: Tensor) -> None:
-        gradient = torch.cat([g.ravel() for g in torch.autograd.grad(loss, self.inputs)])
+    def step(self, output: Tensor, slope: Tensor | None = None) -> None:
+        """Lowers a loss: `output` itself, or one that has this `slope` with respect to it."""
+        gradient = torch.cat([g.ravel() for g in torch.autograd.grad(output, self.inputs, slope)])
         if self.max_norm is not None:
             gradient /= (torch.linalg.vector_norm(gradient) / self.max_norm).clamp_(min=1)
         adam(

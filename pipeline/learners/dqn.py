@@ -85,13 +85,13 @@ class DQN(Learner):
         pipe.publish(self.policy, epsilon=max(settings.epsilon, 1 - done / settings.exploration))
 
     def update(self, batch: dict[str, Any]) -> Metrics:
-        with torch.no_grad():
+        taken = (batch["action"].long() - self.policy.first)[:, None]
+        q = self.policy.q_values(batch["obs"]).gather(1, taken)
+        with torch.inference_mode():
             best = self.policy.q_values(batch["next_obs"]).argmax(1, keepdim=True)
             future = self.target.q_values(batch["next_obs"]).gather(1, best).squeeze(1)
-            target = torch.addcmul(batch["reward"], batch["discount"], future)
-        taken = (batch["action"].long() - self.policy.first)[:, None]
-        q = self.policy.q_values(batch["obs"]).gather(1, taken).squeeze(1)
-        loss = nn.functional.huber_loss(q, target, reduction="none") @ batch["weight"] / len(q)
-        self.optimizer.step(loss)
-        self.buffer.update_priorities(batch["id"], (q.detach() - target).abs())
-        return {"loss": loss}
+            error = q.squeeze(1) - torch.addcmul(batch["reward"], batch["discount"], future)
+            slope = error.clamp(-1, 1) * batch["weight"] / len(q)  # of the weighted Huber loss
+        self.optimizer.step(q, slope[:, None])
+        self.buffer.update_priorities(batch["id"], error := error.abs())
+        return {"td_error": error}
