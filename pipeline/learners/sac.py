@@ -25,7 +25,6 @@ class SACSettings(OffPolicySettings):
     envs_per_worker: int = changed("envs_per_worker", 1)
     horizon: int = changed("horizon", 32)
     hidden: int = changed("hidden", 256)
-    threads: int = changed("threads", 2)
     samples_per_insert: float = changed("samples_per_insert", 256.0)
     tau: float = setting(0.005, "How far the targets move towards the critics in a step.", 0, 1)
 
