@@ -1,22 +1,22 @@
 """Steps per second from environments, through a policy, into a replay buffer.
 
 Races this library, its peers, and the ceiling: a bare loop on every core that stores nothing.
-Contestants take turns, each in a fresh process, and the median of the rounds is shown. A peer
-with under 0.7 of the best peer's rate runs only the first round.
+Each contestant has a process of its own, and they take turns.
 """
 
 import argparse
 import json
 import multiprocessing
 import os
-import statistics
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
 from contestants import CAPACITY, CORES, PEERS, bare_loop, can_run, ours
-from timing import rate, show
+from timing import show, take_turns, turn_of_processes
 from workloads import Workload
 
 WORKLOADS = {
@@ -35,46 +35,60 @@ WORKLOADS = {
 }
 
 
-def measure(contestant, work: Workload, seconds: float, results: Connection) -> None:
+def compete(contestant, work: Workload, seconds: float, referee: Connection) -> None:
     torch.set_num_threads(1)
     with contestant(work) as advance:
         stored = 0
         while stored < CAPACITY and contestant is not bare_loop:
             stored += advance()  # the first lap faults pages in
-        results.send(rate(advance, seconds, warm_up=0.5))
+        while referee.recv():
+            referee.send(turn_of_processes(advance, seconds))
     os._exit(0)  # TorchRL can deadlock in a finalizer
 
 
-def race(contestants: dict, work: Workload, seconds: float, rounds: int) -> dict[str, float]:
+@contextmanager
+def entered(contestant, work: Workload, seconds: float) -> Iterator[Callable[[], float]]:
+    """Starts a contestant, and yields the call that gives it a turn."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["contestants"])
-    rates: dict[str, list[float]] = {name: [] for name in contestants}
-    for _ in range(rounds):
-        for name, contestant in contestants.items():
-            results, theirs = context.Pipe(duplex=False)
-            copies = [
-                context.Process(target=measure, args=(contestant, work, seconds, theirs))
-                for _ in range(CORES if contestant is bare_loop else 1)
-            ]
-            for process in copies:
-                process.start()
-            theirs.close()
-            rates[name].append(sum(results.recv() for _ in copies))
-            for process in copies:
-                process.join(10)
-                process.kill()
-        best = max((rates[name][0] for name in contestants if name in PEERS), default=0)
-        out = [name for name in contestants if name in PEERS and rates[name][0] < 0.7 * best]
-        contestants = {name: each for name, each in contestants.items() if name not in out}
-    return {name: statistics.median(values) for name, values in rates.items()}
+    copies = {}
+    for _ in range(CORES if contestant is bare_loop else 1):
+        line, theirs = context.Pipe()
+        copies[line] = context.Process(target=compete, args=(contestant, work, seconds, theirs))
+        copies[line].start()
+        theirs.close()
+
+    def turn() -> float:
+        for line in copies:
+            line.send(True)
+        return sum(line.recv() for line in copies)
+
+    try:
+        turn()  # waits out its start
+        yield turn
+        for line, process in copies.items():
+            line.send(False)
+            process.join(10)
+    finally:
+        for process in copies.values():
+            process.kill()
+
+
+def race(contestants: dict, work: Workload, seconds: float, rounds: int) -> dict[str, float]:
+    with ExitStack() as stack:
+        turns = {
+            name: stack.enter_context(entered(contestant, work, seconds))
+            for name, contestant in contestants.items()
+        }
+        return take_turns(turns, rounds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=" ".join(WORKLOADS))
     parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=list(PEERS))
-    parser.add_argument("--seconds", type=float, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.3, help="of a turn")
+    parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--options", type=json.loads, default={}, help="for Pipeline, as JSON")
     parser.add_argument("--also", type=json.loads, help="other such options; the better counts")
     parser.add_argument("--json", type=Path, help="also write the rates here")

@@ -8,14 +8,14 @@ import asyncio
 import os
 import secrets
 import socket
-import statistics
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 
 import gymnasium as gym
 import torch
-from contestants import CAPACITY
-from timing import rate, show
+from contestants import CAPACITY, Advance
+from timing import show, take_turns, turn_of_processes
 from torch import nn
 from workloads import Network, Workload
 
@@ -131,16 +131,18 @@ def minibatches(_: pl.ReplayBuffer, pipe: pl.Stream) -> int:
     return sum(len(batch["reward"]) for batch in next(pipe.rollouts()).minibatches(256))
 
 
-def measure(seconds: float, read=into, buffer=pl.ReplayBuffer, **options: object) -> float:
+@contextmanager
+def running(read=into, buffer=pl.ReplayBuffer, **options: object) -> Advance:
     with pl.Pipeline(**of(CARTPOLE, envs_per_worker=32) | options) as pipe:
         advance = partial(read, buffer(CAPACITY), pipe)
         while pipe.stats().steps < CAPACITY and read is not evaluating:
             advance()  # the first lap faults pages in
-        return rate(advance, seconds, warm_up=0.3)
+        yield advance
 
 
-def agents_alone(seconds: float) -> float:
-    """Agent steps per second of one bare loop."""
+@contextmanager
+def agents_alone() -> Advance:
+    """One bare loop, which counts agent steps."""
     env = agents()
     env.reset(seed=0)
 
@@ -150,27 +152,29 @@ def agents_alone(seconds: float) -> float:
             env.reset()
         return len(rewards)
 
-    return rate(advance, seconds, warm_up=0.3)
+    yield advance
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="features whose names hold this")
-    parser.add_argument("--seconds", type=float, default=1.2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=0.25, help="of a turn")
+    parser.add_argument("--rounds", type=int, default=20)
     args = parser.parse_args()
     torch.set_num_threads(1)
     os.environ.setdefault("PIPELINE_KEY", secrets.token_hex(32))
 
-    races = {name: [partial(measure, **side) for side in pair] for name, pair in features().items()}
-    one_worker = partial(measure, env=agents, policy=None, workers=1, envs_per_worker=4)
+    races = {name: [partial(running, **side) for side in pair] for name, pair in features().items()}
+    one_worker = partial(running, env=agents, policy=None, workers=1, envs_per_worker=4)
     races["PettingZoo (MPE), 1 worker, against a bare loop"] = [one_worker, agents_alone]
     rows = []
-    for name, pair in races.items():
+    for name, (feature, plain) in races.items():
         if args.only in name:
-            rounds = [[side(args.seconds) for side in pair] for _ in range(args.rounds)]
-            with_it, without = map(statistics.median, zip(*rounds, strict=True))
-            rows.append([name, with_it, without, with_it / without])
+            with feature() as one, plain() as other:
+                sides = {"with": one, "without": other}
+                turns = {k: partial(turn_of_processes, x, args.seconds) for k, x in sides.items()}
+                rates = take_turns(turns, args.rounds)
+            rows.append([name, *rates.values(), rates["with"] / rates["without"]])
     show("Steps per second", ["Feature", "With", "Without", "Ratio"], rows)
 
 

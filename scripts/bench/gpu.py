@@ -5,17 +5,20 @@ Runs the CUDA tests, then measures uploads, sampling, a learner's waiting, and s
 
 import argparse
 import importlib.util
+import math
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import torch
 from contestants import CORES, ours
-from timing import microseconds, rate, show
+from timing import microseconds, rate, show, take_turns, turn_of_processes
 from torch import nn
 from workloads import Screens, Workload
 
@@ -146,12 +149,14 @@ class Bench:
         show("A learner", header, [[updates, 100 * waited / total]])
 
     def scaling(self) -> None:
-        rates = {}
-        for workers in [n for n in (1, 2, 4, 8, 14) if n <= CORES]:
-            work = Workload("CartPole-v1", 32 * workers)
-            with ours(work, workers, device=self.device) as advance:
-                rates[workers] = rate(advance, 4 * self.seconds)
-        rows = [[str(n), steps, steps / n / rates[1]] for n, steps in rates.items()]
+        turns = {}
+        with ExitStack() as stack:
+            for workers in [n for n in (1, 2, 4, 8, 14) if n <= CORES]:
+                work = Workload("CartPole-v1", 32 * workers)
+                advance = stack.enter_context(ours(work, workers, device=self.device))
+                turns[str(workers)] = partial(turn_of_processes, advance, 0.3)
+            rates = take_turns(turns, math.ceil(15 * self.seconds))
+        rows = [[n, steps, steps / int(n) / rates["1"]] for n, steps in rates.items()]
         show("Scaling", ["Workers", "Steps/s", "Of linear (target 0.85)"], rows)
 
 

@@ -279,7 +279,7 @@ def main() -> None:
     parser.add_argument("--sweep", action="store_true")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--rows", type=int, default=2**20, help="in the main table")
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each figure")
+    parser.add_argument("--seconds", type=float, default=1, help="for each figure")
     args = parser.parse_args()
     torch.set_num_threads(1)
     contestants = {"ours": ours} | ({} if args.no_peers else PEERS)

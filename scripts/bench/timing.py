@@ -3,7 +3,9 @@
 import statistics
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 
+import psutil
 from rich.console import Console
 from rich.table import Table
 
@@ -20,14 +22,33 @@ def rate(advance: Callable[[], float], seconds: float, warm_up: float = 1.0) -> 
     return units / (time.perf_counter() - start)
 
 
+def take_turns(turns: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The mean of each one's rates. A machine's speed drifts, so turns should be short and many."""
+    rates = [[turn() for turn in turns.values()] for _ in range(rounds)]
+    return dict(zip(turns, map(statistics.fmean, zip(*rates, strict=True)), strict=True))
+
+
+def turn_of_processes(advance: Callable[[], float], seconds: float) -> float:
+    """The rate of one whose child processes run ahead.
+
+    What they made before the turn goes in the warm-up, and the turn lasts until they rest again.
+    """
+    result = rate(advance, seconds, warm_up=seconds / 2)
+    children, before = psutil.Process().children(recursive=True), -1.0
+    while (used := sum(sum(child.cpu_times()[:2]) for child in children)) > before + 0.015:
+        before = used
+        time.sleep(0.04)
+    return result
+
+
 def microseconds(calls: dict[str, Callable[[], object]], seconds: float) -> dict[str, float]:
-    """The median time of each call. They take turns, so that all meet the same noise."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(5):
-        for name, call in calls.items():
-            per_second = rate(lambda call=call: (call(), 1)[1], seconds / 5, warm_up=seconds / 25)
-            times[name].append(1e6 / per_second)
-    return {name: statistics.median(values) for name, values in times.items()}
+    """The time of each call, over turns of 20 ms."""
+    turns = {
+        name: partial(rate, lambda call=call: (call(), 1)[1], 0.02, warm_up=0.01)
+        for name, call in calls.items()
+    }
+    rates = take_turns(turns, max(1, round(seconds / 0.02)))
+    return {name: 1e6 / per_second for name, per_second in rates.items()}
 
 
 def figure(value: float | str | None) -> str:
