@@ -8,12 +8,14 @@ import argparse
 import json
 import multiprocessing
 import os
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import psutil
 import torch
 from contestants import CAPACITY, CORES, PEERS, bare_loop, can_run, ours
 from timing import show, take_turns, turn_of_processes
@@ -58,19 +60,28 @@ def entered(contestant, work: Workload, seconds: float) -> Iterator[Callable[[],
         copies[line].start()
         theirs.close()
 
+    def signal_all(number: int) -> None:
+        for process in copies.values():
+            parent = psutil.Process(process.pid)
+            for member in [parent, *parent.children(recursive=True)]:
+                member.send_signal(number)
+
     def turn() -> float:
+        signal_all(signal.SIGCONT)
         for line in copies:
             line.send(True)
-        return sum(line.recv() for line in copies)
+        total = sum(line.recv() for line in copies)
+        signal_all(signal.SIGSTOP)  # an idle peer may poll, which would slow the others
+        return total
 
     try:
         turn()  # waits out its start
         yield turn
+    finally:
+        signal_all(signal.SIGCONT)
         for line, process in copies.items():
             line.send(False)
             process.join(10)
-    finally:
-        for process in copies.values():
             process.kill()
 
 
