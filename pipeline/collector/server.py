@@ -98,9 +98,9 @@ class _Server:
                 return
             sender, *frames = sockets.receive(self._socket)
             try:
-                sends = self._ledger.receive(sender.bytes, *codec.decode(frames))
+                sends = self._ledger.receive(sender, *codec.decode(frames))
             except BadMessage as error:
-                sends = self._ledger.refuse(sender.bytes, str(error))
+                sends = self._ledger.refuse(sender, str(error))
             self._perform(sends)
             if self._ledger.stopped:
                 self._done.set_result(None)

@@ -9,7 +9,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def kernel(function: F) -> F:
-    """Compiles on first call, and keeps the result on disk if any cache folder is writable."""
+    """Compiles on first call, and keeps the result on disk if any cache folder is writable.
+
+    One that Python calls must not return a tuple of arrays: numba would turn a Ctrl-C that came
+    during the call into a `SystemError`.
+    """
     try:
         return cast(F, numba.njit(function, cache=True, error_model="numpy"))
     except RuntimeError:

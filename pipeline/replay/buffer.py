@@ -34,14 +34,13 @@ _MAX_CAPACITY = 10**9
 def locked(method: Callable[Concatenate[B, P], R]) -> Callable[Concatenate[B, P], R]:
     """Runs a method alone, on a buffer that is up to date."""
 
+    def run(self: B, args: Any, kwargs: Any) -> R:
+        self._catch_up()
+        return method(self, *args, **kwargs)
+
     @functools.wraps(method)
     def wrapper(self: B, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        self._memory.lock()
-        try:
-            self._catch_up()
-            return method(self, *args, **kwargs)
-        finally:
-            self._memory.unlock()
+        return self._memory.alone(run, self, args, kwargs)
 
     return wrapper
 
@@ -131,15 +130,8 @@ class ReplayBuffer:
         It continues the last step if that had no flag set and its `next_obs` is this `obs`.
         """
         step = {"obs": obs, "action": action, "next_obs": next_obs, **extras}
-        reward, terminated, truncated = scalar(reward), bool(terminated), bool(truncated)
-        self._memory.lock()
-        try:
-            if self.shared or self._updates or self._steps is None:
-                self._catch_up()
-            self._steps = self._steps or Steps(self._shards, step)
-            return self._steps.add(step, reward, terminated, truncated)
-        finally:
-            self._memory.unlock()
+        outcome = scalar(reward), bool(terminated), bool(truncated)
+        return self._memory.alone(self._add_step, step, outcome)
 
     @locked
     def repeat(self, ids: Any) -> Sequence[int]:
@@ -293,6 +285,12 @@ class ReplayBuffer:
         while self._updates:
             ids, values = self._updates.pop(0)
             self._shards.prioritize(ids(), values())
+
+    def _add_step(self, step: dict[str, Any], outcome: tuple[float, bool, bool]) -> range:
+        if self.shared or self._updates or self._steps is None:
+            self._catch_up()
+        self._steps = self._steps or Steps(self._shards, step)
+        return self._steps.add(step, *outcome)
 
     @locked
     def _prioritize(self, ids: Any, values: Any) -> None:

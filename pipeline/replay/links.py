@@ -86,19 +86,20 @@ def append(
     cut: np.ndarray,
     stacks: np.ndarray,
     last: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
+) -> np.ndarray:
     """Makes room for a part's valid rows and links them, leaving `END` to the caller.
 
     `last` holds each environment's latest id, or -1, and is brought up to date. Returns the copies
-    to make, as (to, from) pairs: of rows, and of frames, with the part's finals after its frames.
+    to make, as (to, from) pairs: one for each row kept, and then those of frames, with the part's
+    finals after its frames.
     """
     (length, width), depth, capacity = reward.shape, stacks.shape[2], len(rows)
     id = counters[END]
     evict(rows, frames, counters, depth, id + steps - capacity)
     first, free, used, slot = counters[FIRST], counters[FREE], counters[FRAMES], id % capacity
-    row_copies = np.empty((min(steps, capacity), 2), np.int64)
-    frame_copies = np.empty((len(row_copies) * (depth + 1), 2), np.int64)
-    n, m, one = np.uint64(0), np.uint64(0), np.uint64(1)  # unsigned indices need no sign check
+    kept = min(steps, capacity)
+    copies = np.empty((kept * (depth + 2), 2), np.int64)
+    n, m, one = np.uint64(0), np.uint64(kept), np.uint64(1)  # unsigned indices need no sign check
     final = (length + depth) * width - 1
     for t in range(length):
         for e in range(width):
@@ -117,7 +118,7 @@ def append(
                     for k in range(depth):
                         if k == 0 or stacks[t, e, k] != stacks[t, e, k - 1]:
                             f, free, used = _new_frame(frames, free, used, f)
-                            frame_copies[m, 0], frame_copies[m, 1] = f, stacks[t, e, k]
+                            copies[m, 0], copies[m, 1] = f, stacks[t, e, k]
                             m += one
                 row["obs_frame"] = f
                 f, free, used = _new_frame(frames, free, used, f)
@@ -125,16 +126,16 @@ def append(
                 hold(frames, f, depth)
                 row["ahead"], row["reward"] = 0, reward[t, e]
                 row["terminated"], row["truncated"] = terminated[t, e], truncated[t, e]
-                frame_copies[m, 0] = f
-                frame_copies[m, 1] = final if cut[t, e] else stacks[t + 1, e, depth - 1]
-                row_copies[n, 0], row_copies[n, 1] = slot, t * width + e
+                copies[m, 0] = f
+                copies[m, 1] = final if cut[t, e] else stacks[t + 1, e, depth - 1]
+                copies[n, 0], copies[n, 1] = slot, t * width + e
                 n, m = n + one, m + one
                 if not (cut[t, e] | terminated[t, e] | truncated[t, e]):
                     last[e] = id
             id += 1
             slot = slot + 1 if slot + 1 < capacity else 0
     counters[FREE], counters[FRAMES] = free, used
-    return row_copies, frame_copies[:m]
+    return copies[:m]
 
 
 @kernel

@@ -11,12 +11,14 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import psutil
+
+T = TypeVar("T")
 
 _NO_RESERVE = 0x4000 if psutil.LINUX else 0  # Python names it from 3.13
 _HUGE = 2**22
@@ -51,11 +53,10 @@ class Memory:
             self._offset = offset
             raise
 
-    def lock(self) -> None:
-        self._threads.acquire()
-
-    def unlock(self) -> None:
-        self._threads.release()
+    def alone(self, call: Callable[..., T], *args: Any) -> T:
+        """Calls under the lock. Only C code takes and frees it, so Ctrl-C cannot leave it held."""
+        with self._threads:
+            return call(*args)
 
     def _map(self, size: int) -> mmap.mmap:
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
@@ -88,17 +89,13 @@ class SharedMemory(Memory):
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedMemory, (self._name, f"/proc/{os.getpid()}/fd/{self._fd}")
 
-    def lock(self) -> None:
-        self._threads.acquire()
-        try:
-            fcntl.flock(self._lock_fd, fcntl.LOCK_EX)
-        except BaseException:
-            self.unlock()
-            raise
-
-    def unlock(self) -> None:
-        fcntl.flock(self._lock_fd, fcntl.LOCK_UN)
-        self._threads.release()
+    def alone(self, call: Callable[..., T], *args: Any) -> T:
+        with self._threads:
+            try:
+                fcntl.flock(self._lock_fd, fcntl.LOCK_EX)
+                return call(*args)
+            finally:
+                fcntl.flock(self._lock_fd, fcntl.LOCK_UN)
 
     def _open_lock(self) -> None:
         """Our own descriptor: a copy in a forked child would keep a dead parent's lock held."""

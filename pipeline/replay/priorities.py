@@ -86,7 +86,8 @@ class SumTree:
 
     def find(self, points: np.ndarray, scale: float, first: int) -> tuple[np.ndarray, np.ndarray]:
         """The ids and masses of the rows at `points * scale` of the cumulative mass."""
-        return _find(self._nodes, self._starts, points, scale, first, len(self.values))
+        mass = np.empty(len(points))
+        return _find(self._nodes, self._starts, points, scale, first, len(self.values), mass), mass
 
 
 @kernel
@@ -146,7 +147,8 @@ def _find(
     scale: float,
     first: int,
     capacity: int,
-) -> tuple[np.ndarray, np.ndarray]:
+    mass: np.ndarray,
+) -> np.ndarray:
     left, node = points * scale, np.zeros(len(points), np.int64)
     for level in range(len(starts) - 2, -1, -1):
         for i in range(len(node)):
@@ -159,7 +161,9 @@ def _find(
             below = starts[max(level - 1, 0)] + node[i] * _FAN
             prefetch(nodes, below)
             prefetch(nodes, below + _FAN // 2)
-    return first + (node - first) % capacity, nodes[node]
+    for i in range(len(node)):
+        mass[i], node[i] = nodes[node[i]], first + (node[i] - first) % capacity
+    return node
 
 
 @kernel

@@ -125,7 +125,7 @@ class Store:
 
         self._cells[_DIRTY] = 1
         flags = columns[TERMINATED], columns[TRUNCATED], columns[VALID], part.cut
-        row_copies, frame_copies = links.append(
+        copies = links.append(
             self.rows,
             self.frames,
             self.counters,
@@ -135,8 +135,9 @@ class Store:
             part.stacks,
             last,
         )
-        self.columns.write(row_copies, columns)
-        self.obs.write(frame_copies, part.frames, part.finals)
+        kept = min(part.steps, self.capacity)
+        self.columns.write(copies[:kept], columns)
+        self.obs.write(copies[kept:], part.frames, part.finals)
         ids = self._commit(start, part.steps, priorities)
 
         if part.key is not None:

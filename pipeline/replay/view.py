@@ -43,7 +43,8 @@ class View:
         computed: Columns = {ID: ids}
         shape, flat = ids.shape, ids
         if self.window:
-            window, anchor = walk.windows(store.rows, store.ids.start, ids, *self.window)
+            anchor = np.zeros_like(ids)
+            window = walk.windows(store.rows, store.ids.start, ids, *self.window, anchor)
             computed |= {("mask",): window >= 0, ("anchor",): anchor}
             shape, flat = window.shape, window.ravel()
         n, depth = len(flat), store.depth

@@ -16,11 +16,13 @@ def _slot(id: int, capacity: int) -> int:
 
 @kernel
 def windows(
-    rows: np.ndarray, first: int, ids: np.ndarray, before: int, after: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each row and its live neighbours, left-aligned and padded with -1; and its own position."""
-    n, capacity = len(ids), len(rows)
-    at, anchor = ids.copy(), np.zeros(n, np.int64)
+    rows: np.ndarray, first: int, ids: np.ndarray, before: int, after: int, anchor: np.ndarray
+) -> np.ndarray:
+    """Each row and its live neighbours, left-aligned and padded with -1.
+
+    Adds the row's own position to `anchor`.
+    """
+    n, capacity, at = len(ids), len(rows), ids.copy()
     for _ in range(before):
         for i in range(n):
             behind = rows[_slot(at[i], capacity)]["behind"]
@@ -36,7 +38,7 @@ def windows(
                 ahead = rows[_slot(at[i], capacity)]["ahead"]
                 at[i] = at[i] + ahead if ahead and k < anchor[i] + after else -1
                 prefetch(rows, _slot(at[i], capacity))
-    return window, anchor
+    return window
 
 
 @kernel

@@ -39,6 +39,8 @@ class Link:
         self.hello = Hello(PROTOCOL, role, new_token(), terms=terms, pid=os.getpid())
         self.welcomed = False
         self._insecure = insecure
+        # Freeing one of pyzmq's zero-copy frames swallows a Ctrl-C, so users' processes make none.
+        self._copy = role in ("learner", "observer")
         self._path = sockets.ipc_path(endpoint)
         self._context = zmq.Context()
         self._connect()
@@ -52,7 +54,7 @@ class Link:
     def send(self, message: Message, body: Body = ()) -> None:
         """Drops the message if there is no collector: the next `Welcome` makes up for that."""
         if self.welcomed:
-            sockets.send(self._socket, codec.encode(message, body))
+            sockets.send(self._socket, codec.encode(message, body), self._copy)
 
     def receive(self) -> Iterator[tuple[Message, Body]]:
         """The messages that have arrived. Raises `Refused` if the collector turns us away."""
@@ -60,7 +62,7 @@ class Link:
             self._on_event(event)
         while sockets.readable(self._socket):
             try:
-                message, body = codec.decode(sockets.receive(self._socket))
+                message, body = codec.decode(sockets.receive(self._socket, self._copy))
             except BadMessage as error:
                 reason = f"{self.endpoint} is not a collector that we can read. {error}"
                 raise Refused(reason) from None

@@ -16,6 +16,7 @@ _MAX_IPC_BYTES = 103  # macOS's limit; Linux allows 107
 _COPY_BYTES = 2**20  # below this, a copy costs less than the thread that pyzmq wakes to avoid one
 _HEARTBEAT_MS, _SILENCE_MS = 2_000, 15_000
 _NOW, _MORE, _EVENTS, _POLLIN = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
+_RCVMORE = int(zmq.RCVMORE)
 
 KEY_REJECTED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 HANDSHAKE_FAILED = KEY_REJECTED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -109,23 +110,22 @@ def remove_dead_socket(path: Path) -> None:
             raise FileExistsError(f"{path} is already in use. Choose another endpoint.")
 
 
-def send(sock: zmq.Socket, frames: list[Frame]) -> None:
-    """Never blocks, and does not copy large frames: they must not change afterwards."""
+def send(sock: zmq.Socket, frames: list[Frame], copy: bool = False) -> None:
+    """Never blocks. Without `copy`, large frames must not change afterwards."""
     last = len(frames) - 1
     for i, frame in enumerate(frames):
-        copy = type(frame) is not zmq.Frame and len(frame) < _COPY_BYTES
-        _send(sock, frame, _NOW if i == last else _NOW | _MORE, copy)
+        _send(sock, frame, _NOW if i == last else _NOW | _MORE, copy or len(frame) < _COPY_BYTES)
 
 
 def readable(sock: zmq.Socket) -> bool:
     return bool(_get(sock, _EVENTS) & _POLLIN)  # type: ignore[operator]
 
 
-def receive(sock: zmq.Socket) -> list[zmq.Frame]:
-    """The frames of a message that is ready."""
-    frames = [_recv(sock, _NOW, False)]
-    while frames[-1].more:
-        frames.append(_recv(sock, _NOW, False))
+def receive(sock: zmq.Socket, copy: bool = False) -> list[Frame]:
+    """The frames of a message that is ready. The first is always bytes; with `copy`, all are."""
+    frames: list[Frame] = [_recv(sock, _NOW, True)]
+    while _get(sock, _RCVMORE):
+        frames.append(_recv(sock, _NOW, copy))
     return frames
 
 
