@@ -6,6 +6,7 @@ system, which makes filling the next one up to ten times as slow, so those are k
 """
 
 import math
+import sys
 import weakref
 from collections.abc import Iterator
 
@@ -39,12 +40,18 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
 
 
 def aligned_supply(shape: tuple[int, ...], dtype: np.dtype) -> Iterator[np.ndarray]:
-    """Endless empty arrays. Small ones are cut from one block, which is quicker."""
+    """Endless empty arrays.
+
+    Small ones are cut from one block. A large one comes again, still in cache, if nothing views it.
+    """
     size = math.prod(shape) * dtype.itemsize
     stride = size + -size % LINE or LINE
     count, strides = 2**15 // stride, np.empty(shape, dtype).strides
     while count < 2:
-        yield aligned(shape, dtype)
+        array = aligned(shape, dtype)
+        unviewed = sys.getrefcount(array.base)  # every view of a view refers to this one base
+        while sys.getrefcount(array.base) == unviewed:
+            yield array.view()
     while True:
         memory = _allocate(count * stride)
         yield from np.ndarray((count, *shape), dtype, memory, 0, (stride, *strides))

@@ -15,9 +15,11 @@ from pipeline.replay.memory import Memory
 
 Tensors = dict[Path, torch.Tensor]
 
-_STREAM_BYTES = 2**12
+#: Pieces of this size skip the cache on their way into a table, or into a batch that is too large
+#: to stay there.
+_STREAM_BYTES, _LARGE_BATCH_BYTES = 2**10, 2**23
 #: A gather asks for cache lines this many rows or bytes before it copies them.
-_AHEAD_ROWS, _AHEAD_BYTES = 24, 2**13
+_AHEAD_ROWS, _AHEAD_BYTES = 24, 2**12
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -86,16 +88,16 @@ def _scatter(
 
 
 @kernel
-def _store(column: np.ndarray, to: int, source: np.ndarray, start: int, size: int) -> None:
-    """Large pieces will not be read soon, and go three times as fast if they skip the cache."""
+def _store(out: np.ndarray, to: int, source: np.ndarray, start: int, size: int) -> None:
+    """For what will not be read soon: large pieces are up to three times as fast past the cache."""
     done = 0
     if size >= _STREAM_BYTES:
-        done = -to % LINE  # columns begin on a page
-        copy_bytes(column, to, source, start, done)
+        done = -(np.int64(out.ctypes.data) + to) % LINE  # type: ignore[assignment]
+        copy_bytes(out, to, source, start, done)
         while done + LINE <= size:
-            stream_line(column, to + done, source, start + done)
+            stream_line(out, to + done, source, start + done)
             done += LINE
-    copy_bytes(column, to + done, source, start + done, size - done)
+    copy_bytes(out, to + done, source, start + done, size - done)
 
 
 @kernel
@@ -109,9 +111,13 @@ def _gather(out: np.ndarray, column: np.ndarray, size: int, rows: np.ndarray) ->
             for offset in range(0, span - 1, LINE):
                 prefetch(column, rows[i + ahead] * size + offset)
             prefetch(column, rows[i + ahead] * size + span - 1)
-        if i >= 0 and rows[i] >= 0:
+        if i >= 0 and rows[i] >= 0 and len(out) > _LARGE_BATCH_BYTES:
+            _store(out, start + i * size, column, rows[i] * size, size)
+        elif i >= 0 and rows[i] >= 0:
             copy_bytes(out, start + i * size, column, rows[i] * size, size)
         elif i >= 0:
             for k in range(start + i * size, start + (i + 1) * size):
                 out[np.uint64(k)] = 0
+    if len(out) > _LARGE_BATCH_BYTES:
+        fence()
     return int(start)

@@ -221,3 +221,12 @@ def test_sampling_does_not_synchronize_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert (buffer.priorities(batch["id"]) == 7).all()
+
+
+def test_a_very_large_batch_of_odd_sized_rows_is_exact():
+    obs = np.random.default_rng(0).integers(256, size=(9, 1, 1031), dtype=np.uint8)
+    same = dict.fromkeys(["action", "reward", "terminated", "truncated"], np.zeros((8, 1)))
+    buffer = pl.ReplayBuffer(8)
+    buffer.add(pl.Chunk.from_arrays(obs=obs[:-1], next_obs=obs[1:], **same))
+    batch = buffer.sample(9000)
+    assert_same((batch["obs"], batch["next_obs"]), (obs[batch["id"], 0], obs[batch["id"] + 1, 0]))

@@ -138,8 +138,8 @@ class Envs(ABC):
 def _contains(space: Space[Any], action: np.ndarray) -> bool:
     """Whether all these actions are legal. Those of a Box are clipped, so they always are."""
     if isinstance(space, spaces.Discrete):
-        start = int(space.start)
-        return start <= int(action.min()) and int(action.max()) < start + int(space.n)
+        least, most = action.item(action.argmin()), action.item(action.argmax())  # `min` is slower
+        return bool(int(space.start) <= least and most < int(space.start) + int(space.n))
     if isinstance(space, spaces.MultiDiscrete):
         return bool(((space.start <= action) & (action - space.start < space.nvec)).all())
     return isinstance(space, spaces.Box) or bool(action.min() >= 0 and action.max() <= 1)
