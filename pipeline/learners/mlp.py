@@ -10,8 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.backends.cpu import get_cpu_capability
 
-_ONE_DNN = torch.backends.mkldnn.is_available()
+#: torch's usual products leave an AMD processor's AVX-512 unused, and take twice oneDNN's time.
+#: With only AVX2 they are the faster ones.
+_ONE_DNN = torch.backends.mkldnn.is_available() and get_cpu_capability() == "AVX512"
 
 
 class MLP(nn.Sequential):
@@ -33,7 +36,6 @@ class MLP(nn.Sequential):
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """On AMD processors, oneDNN's large products take half the time of torch's usual ones."""
     if _ONE_DNN and x.is_cpu and len(weight) >= 128 and x.numel() >= 2**14:
         return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
     return nn.functional.linear(x, weight, bias)
@@ -45,7 +47,7 @@ def _activations(x: Tensor, tensors: Any, tanh: bool) -> list[Tensor]:
     for i in range(0, len(tensors), 2):
         if i and not tanh:
             x.relu_()
-        elif i and x.is_cpu:  # torch's takes 12 times as long on AMD processors
+        elif i and x.is_cpu:  # torch's takes up to 12 times as long on AMD processors
             np.tanh(array := x.numpy(), out=array)
         elif i:
             x.tanh_()

@@ -103,7 +103,7 @@ def _store(out: np.ndarray, to: int, source: np.ndarray, start: int, size: int) 
 @kernel
 def _gather(out: np.ndarray, column: np.ndarray, size: int, rows: np.ndarray) -> int:
     """Returns where in `out` the rows start: at its first cache line boundary."""
-    start = -np.int64(out.ctypes.data) % LINE
+    start = int(-np.int64(out.ctypes.data) % LINE)
     span = min(size, _AHEAD_BYTES // 4)  # further into a row, the processor looks ahead by itself
     ahead = min(_AHEAD_ROWS, _AHEAD_BYTES // max(1, span))
     for i in range(-ahead, len(rows)):
@@ -120,4 +120,4 @@ def _gather(out: np.ndarray, column: np.ndarray, size: int, rows: np.ndarray) ->
                 out[np.uint64(k)] = 0
     if len(out) > _LARGE_BATCH_BYTES:
         fence()
-    return int(start)
+    return start
