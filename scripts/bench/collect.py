@@ -10,7 +10,7 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -62,9 +62,10 @@ def entered(contestant, work: Workload, seconds: float) -> Iterator[Callable[[],
 
     def signal_all(number: int) -> None:
         for process in copies.values():
-            parent = psutil.Process(process.pid)
-            for member in [parent, *parent.children(recursive=True)]:
-                member.send_signal(number)
+            with suppress(psutil.NoSuchProcess):  # it has crashed, as its line will say
+                parent = psutil.Process(process.pid)
+                for member in [parent, *parent.children(recursive=True)]:
+                    member.send_signal(number)
 
     def turn() -> float:
         signal_all(signal.SIGCONT)
@@ -80,7 +81,8 @@ def entered(contestant, work: Workload, seconds: float) -> Iterator[Callable[[],
     finally:
         signal_all(signal.SIGCONT)
         for line, process in copies.items():
-            line.send(False)
+            with suppress(ConnectionError):
+                line.send(False)
             process.join(10)
             process.kill()
 

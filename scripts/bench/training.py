@@ -1,18 +1,26 @@
 """Whole training runs, beside Stable-Baselines3 at the same settings.
 
 Both are timed from after their imports to the end of training, so ours includes starting its
-processes. Each gets the better of one and two torch threads. Returns are greedy.
+processes. Each gets the better of one and two torch threads. Returns are greedy. "At most" is the
+lead that we would have if nothing but our gradient steps took any time.
 """
 
 import argparse
+import io
+import json
 import multiprocessing
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from learning import train
 from timing import show
+
+from pipeline.cli.main import main as command
+from pipeline.learners import LEARNERS
 
 
 class Race(NamedTuple):
@@ -38,22 +46,18 @@ SMALL = Race(
         "learning_rate": lambda left: 1e-3 * left,
     },
 )
+WIDE = Race(
+    "CartPole-v1",
+    1_000_000,
+    "--envs-per-worker 32 --horizon 64 --batch-size 1024 --epochs 4 --lr 1e-3 --no-normalize",
+    64,
+    {"n_steps": 64, "batch_size": 1024, "n_epochs": 4, "learning_rate": lambda left: 1e-3 * left},
+)
 RACES = {
     "ppo-small": SMALL._replace(flags=f"{SMALL.flags} --prefetch 1"),
     "ppo-small-on-policy": SMALL,
-    "ppo-wide": Race(
-        "CartPole-v1",
-        1_000_000,
-        "--envs-per-worker 32 --horizon 64 --batch-size 1024 --epochs 4 "
-        "--lr 1e-3 --no-normalize --prefetch 1",
-        64,
-        {
-            "n_steps": 64,
-            "batch_size": 1024,
-            "n_epochs": 4,
-            "learning_rate": lambda left: 1e-3 * left,
-        },
-    ),
+    "ppo-wide": WIDE._replace(flags=f"{WIDE.flags} --prefetch 1"),
+    "ppo-wide-on-policy": WIDE,
     # Its tuned CartPole settings: 128 gradient steps of 64 rows for every 256 steps.
     "dqn": Race(
         "CartPole-v1",
@@ -78,6 +82,25 @@ RACES = {
 }
 
 
+def ours(name: str, threads: int) -> tuple[float, float, float]:
+    """Its seconds, its return, and the seconds of its gradient steps."""
+    race, learner, spent = RACES[name], LEARNERS[name[:3]], []
+    update = learner.update
+
+    def timed(self, batch):
+        started = time.perf_counter()
+        metrics = update(self, batch)
+        spent.append(time.perf_counter() - started)
+        return metrics
+
+    learner.update = timed
+    flags = f"{race.env} --steps {race.steps} {race.flags} --threads {threads}".split()
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        command(["train", *flags, "--out", folder], standalone_mode=False)
+        result = json.loads(Path(folder, "result.json").read_text())
+    return result["seconds"], result["eval_return"], sum(spent)
+
+
 def peer(name: str, threads: int) -> tuple[float, float]:
     import stable_baselines3 as sb3
     from stable_baselines3.common.env_util import make_vec_env
@@ -96,14 +119,12 @@ def main() -> None:
     parser.add_argument("races", nargs="*", default=list(RACES), help=" ".join(RACES))
     rows, spawn = [], multiprocessing.get_context("spawn")
     for name in parser.parse_args().races:
-        race = RACES[name]
-        flags = [race.env, "--steps", str(race.steps), *race.flags.split(), "--threads"]
-        ours = min((train([*flags, n]) for n in "12"), key=lambda run: run["seconds"])
         with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-            seconds, score = min(pool.map(peer, [name] * 2, [1, 2]))
-        lead = seconds / ours["seconds"]
-        rows.append([name, race.steps, ours["seconds"], ours["greedy"], seconds, score, lead])
-    header = ["Race", "Steps", "Our seconds", "Return", "Its seconds", "Return", "Lead"]
+            runs = [pool.submit(side, name, n) for n in (1, 2) for side in (ours, peer)]
+            own, its = (min(run.result() for run in runs[i::2]) for i in (0, 1))
+        rows.append([name, RACES[name].steps, *own, *its, its[0] / own[0], its[0] / own[2]])
+    header = ["Race", "Steps", "Our seconds", "Return", "In gradient steps"]
+    header += ["Its seconds", "Return", "Lead", "At most"]
     show("Training", header, rows)
 
 

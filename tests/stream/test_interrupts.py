@@ -1,5 +1,6 @@
 """Ctrl-C can come at any moment. It must reach the user, and leave everything usable."""
 
+import gc
 import inspect
 import sys
 from itertools import count
@@ -21,6 +22,7 @@ def interrupted(call, moment):
         if (event == "c_return" or (event == "call" and not resumes)) and next(moments) == moment:
             raise KeyboardInterrupt
 
+    gc.disable()  # or other tests' finalizers could run, and take the interrupt
     try:
         sys.setprofile(watch)
         call()
@@ -28,6 +30,7 @@ def interrupted(call, moment):
         return True
     finally:
         sys.setprofile(None)
+        gc.enable()
     return False
 
 
