@@ -106,18 +106,19 @@ def _gather(out: np.ndarray, column: np.ndarray, size: int, rows: np.ndarray) ->
     start = int(-np.int64(out.ctypes.data) % LINE)
     span = min(size, _AHEAD_BYTES // 4)  # further into a row, the processor looks ahead by itself
     ahead = min(_AHEAD_ROWS, _AHEAD_BYTES // max(1, span))
+    large = len(out) > _LARGE_BATCH_BYTES
     for i in range(-ahead, len(rows)):
         if i + ahead < len(rows):
             for offset in range(0, span - 1, LINE):
                 prefetch(column, rows[i + ahead] * size + offset)
             prefetch(column, rows[i + ahead] * size + span - 1)
-        if i >= 0 and rows[i] >= 0 and len(out) > _LARGE_BATCH_BYTES:
+        if i >= 0 and rows[i] >= 0 and large:
             _store(out, start + i * size, column, rows[i] * size, size)
         elif i >= 0 and rows[i] >= 0:
             copy_bytes(out, start + i * size, column, rows[i] * size, size)
         elif i >= 0:
             for k in range(start + i * size, start + (i + 1) * size):
                 out[np.uint64(k)] = 0
-    if len(out) > _LARGE_BATCH_BYTES:
+    if large:
         fence()
     return start

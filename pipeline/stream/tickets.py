@@ -87,11 +87,8 @@ class Tickets:
         If `read` gives None the chunk is lost, and the answer counts as void.
         """
         line = self._lines.get((answer.worker, answer.lane))
-        entry = line and answer.run == self.run and line.open.get(answer.index)
-        if not line or not entry or entry.answer:
-            return
-        earlier = line.open.get(answer.index - 1)
-        if earlier is None or earlier.answer:
+        entry = line and next((e for e in line.open.values() if e.answer is None), None)
+        if entry and (answer.run, answer.index) == (self.run, entry.ticket.index):
             entry.content = read() if answer.has_chunk else None
             answer.void = answer.error is None and entry.content is None
             entry.snapshot, entry.arrived, entry.answer = None, next(self._clock), answer
