@@ -37,9 +37,15 @@ class Descent(nn.Module):
         self.register_buffer("square", torch.zeros_like(self.weights))
         self.register_buffer("steps", self.weights.new_zeros(()))
 
-    def step(self, output: Tensor, slope: Tensor | None = None) -> None:
-        """Lowers a loss: `output` itself, or one that has this `slope` with respect to it."""
-        gradient = torch.cat([g.ravel() for g in torch.autograd.grad(output, self.inputs, slope)])
+    @torch.inference_mode()
+    def step(self) -> None:
+        """Uses up every parameter's `grad`."""
+        gradients = []
+        for parameter in self.inputs:
+            assert parameter.grad is not None
+            gradients.append(parameter.grad.ravel())
+            parameter.grad = None
+        gradient = torch.cat(gradients)
         if self.max_norm is not None:
             gradient /= (torch.linalg.vector_norm(gradient) / self.max_norm).clamp_(min=1)
         adam(

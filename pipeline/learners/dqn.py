@@ -13,7 +13,7 @@ import pipeline as pl
 from pipeline.learners.common import Learner, Metrics, OffPolicySettings, Task, changed, setting
 from pipeline.learners.descent import Descent
 from pipeline.learners.encoders import encoder
-from pipeline.learners.mlp import MLP
+from pipeline.learners.mlp import MLP, trace
 
 _PUBLISH_EVERY = 16  # gradient steps
 
@@ -85,13 +85,16 @@ class DQN(Learner):
         pipe.publish(self.policy, epsilon=max(settings.epsilon, 1 - done / settings.exploration))
 
     def update(self, batch: dict[str, Any]) -> Metrics:
-        taken = (batch["action"].long() - self.policy.first)[:, None]
-        q = self.policy.q_values(batch["obs"]).gather(1, taken)
+        features = self.policy.encoder(batch["obs"])
         with torch.inference_mode():
+            (q,), backward = trace(features, self.policy.head)
+            taken = (batch["action"].long() - self.policy.first).unsqueeze(1)
             best = self.policy.q_values(batch["next_obs"]).argmax(1, keepdim=True)
             future = self.target.q_values(batch["next_obs"]).gather(1, best).squeeze(1)
-            error = q.squeeze(1) - torch.addcmul(batch["reward"], batch["discount"], future)
+            target = torch.addcmul(batch["reward"], batch["discount"], future)
+            error = q.gather(1, taken).squeeze(1) - target
             slope = error.clamp(-1, 1) * batch["weight"] / len(q)  # of the weighted Huber loss
-        self.optimizer.step(q, slope[:, None])
+            backward(torch.zeros_like(q).scatter_(1, taken, slope.unsqueeze(1)))
+        self.optimizer.step()
         self.buffer.update_priorities(batch["id"], error := error.abs())
         return {"td_error": error}

@@ -1,8 +1,10 @@
-"""Multilayer perceptrons that are a single node of autograd's graph.
+"""Multilayer perceptrons with a backward pass of their own.
 
-At these sizes, calling each layer and recording it for autograd takes as long as the arithmetic.
+At these sizes, autograd's bookkeeping takes as long as the arithmetic. So a whole MLP is one node
+of its graph, and a learner that knows its loss's slope can do without the graph: see `trace`.
 """
 
+from collections.abc import Callable, Sequence
 from itertools import islice, pairwise
 from typing import Any
 
@@ -15,6 +17,7 @@ from torch.backends.cpu import get_cpu_capability
 #: torch's usual products leave an AMD processor's AVX-512 unused, and take twice oneDNN's time.
 #: With only AVX2 they are the faster ones.
 _ONE_DNN = torch.backends.mkldnn.is_available() and get_cpu_capability() == "AVX512"
+_MINUS_ONE = torch.tensor(-1.0, device="cpu")
 
 
 class MLP(nn.Sequential):
@@ -27,12 +30,89 @@ class MLP(nn.Sequential):
 
     def forward(self, x: Tensor, frozen: bool = False) -> Any:
         """If `frozen`, gradients reach `x` but none are computed for the weights."""
+        tensors = self.tensors()
+        if not torch.is_grad_enabled():
+            return _activations(x, tensors, self.tanh)[-1]
+        return _Node.apply(self.tanh, x, *(map(Tensor.detach, tensors) if frozen else tensors))
+
+    def tensors(self) -> list[Tensor]:
+        """The same as `parameters`, but several times as quick."""
         tensors: list[Any] = []
         for layer in islice(self, 0, None, 2):
             tensors += layer.weight, layer.bias
-        if not torch.is_grad_enabled():
-            return _activations(x, tensors, self.tanh)[-1]
-        return _Layers.apply(self.tanh, x, *(map(Tensor.detach, tensors) if frozen else tensors))
+        return tensors
+
+
+def trace(x: Tensor, *networks: MLP) -> tuple[list[Tensor], Callable[..., None]]:
+    """The networks' outputs for `x`, and their backward pass. Call both in inference mode.
+
+    The pass takes a loss's slope with respect to each output, and sets every parameter's `grad`.
+    If `x` was made with autograd, that takes over from there.
+    """
+    tensors = [network.tensors() for network in networks]
+    values = [_activations(x, own, net.tanh) for net, own in zip(networks, tensors, strict=True)]
+
+    def backward(*slopes: Tensor) -> None:
+        onward = []
+        for network, own, inputs, slope in zip(networks, tensors, values, slopes, strict=True):
+            of_x, *gradients = _gradients(slope, inputs, own, network.tanh, x.requires_grad, True)
+            onward.append(of_x)
+            for tensor, gradient in zip(own, gradients, strict=True):
+                tensor.grad = gradient
+        if x.requires_grad:
+            torch.autograd.backward([x] * len(onward), onward)
+
+    return [own[-1] for own in values], backward
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tanh: bool, x: Tensor, *tensors: Tensor) -> Tensor:
+        *inputs, output = _activations(x, tensors, tanh)
+        ctx.tanh = tanh
+        ctx.save_for_backward(*inputs, *tensors)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+        saved, (_, of_x, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
+        return None, *_gradients(slope, saved, saved[-len(wanted) :], ctx.tanh, of_x, any(wanted))
+
+
+def _activations(x: Tensor, tensors: Sequence[Tensor], tanh: bool) -> list[Tensor]:
+    """The input of each layer, and then the output of the last."""
+    values = [x]
+    for i in range(0, len(tensors), 2):
+        if i:
+            _tanh_(x) if tanh else x.relu_()
+        x = _linear(x, tensors[i], tensors[i + 1])
+        values.append(x)
+    return values
+
+
+def _gradients(
+    slope: Tensor,
+    inputs: Sequence[Tensor],
+    tensors: Sequence[Tensor],
+    tanh: bool,
+    of_input: bool,
+    of_tensors: bool,
+) -> list[Any]:
+    """The first input's and then each tensor's, or None for those that are not asked for."""
+    gradients: list[Tensor | None] = [None] * len(tensors)
+    for i in reversed(range(len(tensors) // 2)):
+        x, weight = inputs[i], tensors[2 * i]
+        if of_tensors:  # the first layer is narrow, which makes the transpose quicker
+            gradients[2 * i] = _linear(slope.t(), x.t()) if i else x.t().mm(slope).t()
+            gradients[2 * i + 1] = slope.sum(0)
+        if i or of_input:
+            slope = _linear(slope, weight.t())
+        if i and tanh:
+            slope = torch.ops.aten.tanh_backward.default(slope, x)
+        elif i:
+            slope = torch.ops.aten.threshold_backward.default(slope, x, 0)
+    return [slope if of_input else None, *gradients]
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -41,45 +121,11 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     return nn.functional.linear(x, weight, bias)
 
 
-def _activations(x: Tensor, tensors: Any, tanh: bool) -> list[Tensor]:
-    """The input of each layer, and then the output of the last."""
-    values = [x]
-    for i in range(0, len(tensors), 2):
-        if i and not tanh:
-            x.relu_()
-        elif i and x.is_cpu:  # torch's takes up to 12 times as long on AMD processors
-            np.tanh(array := x.numpy(), out=array)
-        elif i:
-            x.tanh_()
-        x = _linear(x, tensors[i], tensors[i + 1])
-        values.append(x)
-    return values
-
-
-class _Layers(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tanh: bool, x: Tensor, *tensors: Tensor) -> Tensor:
-        *inputs, output = _activations(x, tensors, tanh)
-        ctx.tanh = tanh
-        ctx.save_for_backward(*inputs, *tensors[::2])
-        return output
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        saved, (_, for_input, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
-        layers = len(saved) // 2
-        gradients: list[Tensor | None] = [None] * len(saved)
-        for i in reversed(range(layers)):
-            x, weight = saved[i], saved[layers + i]
-            if wanted[2 * i]:  # the first layer is narrow, which makes the transpose quicker
-                gradients[2 * i] = _linear(gradient.t(), x.t()) if i else x.t().mm(gradient).t()
-            if wanted[2 * i + 1]:
-                gradients[2 * i + 1] = gradient.sum(0)
-            if i or for_input:
-                gradient = _linear(gradient, weight.t())
-            if i and ctx.tanh:
-                gradient = torch.ops.aten.tanh_backward.default(gradient, x)
-            elif i:
-                gradient = torch.ops.aten.threshold_backward.default(gradient, x, 0)
-        return None, gradient if for_input else None, *gradients
+def _tanh_(x: Tensor) -> None:
+    """On AMD processors, torch's own takes up to 12 times as long as these."""
+    if not x.is_cpu:
+        x.tanh_()
+    elif x.numel() < 2**12:
+        np.tanh(array := x.numpy(), out=array)
+    else:  # 2 * sigmoid(2 * x) - 1
+        torch.add(_MINUS_ONE, x.add_(x).sigmoid_(), alpha=2, out=x)

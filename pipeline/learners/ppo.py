@@ -13,7 +13,9 @@ import pipeline as pl
 from pipeline.learners.common import Learner, Metrics, Settings, Task, changed, setting
 from pipeline.learners.descent import Descent
 from pipeline.learners.encoders import encoder
-from pipeline.learners.mlp import MLP
+from pipeline.learners.mlp import MLP, trace
+
+Backward = Callable[[Tensor, float], Tensor]
 
 
 @dataclass(frozen=True)
@@ -62,15 +64,33 @@ class ActorCritic(nn.Module):
     def value(self, obs: Any) -> Any:
         return self.critic(self.encoder(obs))[:, 0]
 
-    def score(self, features: Tensor, action: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
-        """The actions' log-probabilities, up to a constant, and a call that gives the entropy."""
-        out = self.actor(features)
+    def score(self, out: Tensor, action: Tensor) -> tuple[Tensor, Backward]:
+        """The log-probabilities of actions under the actor's `out`, up to a constant.
+
+        Its backward pass takes a `pull` for each row and an entropy `bonus`, and gives the slope of
+        `-pull @ log_prob - bonus * entropy` with respect to `out`. It also sets `log_std.grad`.
+        """
         if self.first is None:
-            z = (action.reshape(out.shape).float() - out) * (-self.log_std).exp()
-            return -0.5 * z.square().sum(1) - self.log_std.sum(), self.log_std.sum
-        logits = out.log_softmax(1)
-        chosen = logits.gather(1, (action.long() - self.first).unsqueeze(1)).squeeze(1)
-        return chosen, lambda: -(logits.exp() * logits).sum(1).mean()
+            std = self.log_std.exp()
+            z = (action.reshape(out.shape).float() - out) / std
+
+            def gaussian(pull: Tensor, bonus: float) -> Tensor:
+                self.log_std.grad = pull @ (1 - z.square()) - bonus
+                return z / -std * pull.unsqueeze(1)
+
+            return -0.5 * z.square().sum(1) - self.log_std.sum(), gaussian
+
+        logits, taken = out.log_softmax(1), (action.long() - self.first).unsqueeze(1)
+
+        def categorical(pull: Tensor, bonus: float) -> Tensor:
+            chances, pull = logits.exp(), pull.unsqueeze(1)
+            slope = (chances * pull).scatter_add_(1, taken, -pull)
+            if bonus:
+                surprise = logits - (chances * logits).sum(1, keepdim=True)
+                slope.addcmul_(chances, surprise, value=bonus / len(out))
+            return slope
+
+        return logits.gather(1, taken).squeeze(1), categorical
 
 
 def _orthogonal(network: MLP, last_gain: float) -> MLP:
@@ -85,7 +105,7 @@ def log_probabilities(chunk: pl.Chunk, policy: ActorCritic) -> dict[str, Tensor]
     """An enricher: one call for the whole chunk is cheaper than a little in every step."""
     rows = chunk.transitions(columns=["obs", "action"])
     steps = chunk.tensors(columns=["valid"])["valid"]
-    log_prob, _ = policy.score(policy.encoder(rows["obs"]), rows["action"])
+    log_prob, _ = policy.score(policy.actor(policy.encoder(rows["obs"])), rows["action"])
     return {"log_prob": torch.zeros(steps.shape).masked_scatter(steps, log_prob)}
 
 
@@ -117,18 +137,19 @@ class PPO(Learner):
             yield metrics
 
     def update(self, batch: dict[str, Any]) -> Metrics:
-        settings, features = self.settings, self.policy.encoder(batch["obs"])
-        log_prob, entropy = self.policy.score(features, batch["action"])
-        advantage = nn.functional.layer_norm(batch["advantage"], log_prob.shape, eps=1e-16)
-        # The clipped objective's gradient is advantage * ratio * grad(log_prob), or 0 for a row
-        # whose ratio has already moved past the clip in its advantage's direction.
-        ratio = (log_prob.detach() - batch["log_prob"]).exp_()
-        free = (ratio - 1) * advantage.sign() <= settings.clip
-        pull = advantage * ratio * free / len(ratio)
-        value = self.policy.critic(features).squeeze(1)
-        value_loss = nn.functional.mse_loss(value, batch["value_target"])
-        loss = settings.value_weight * value_loss - pull @ log_prob
-        if settings.entropy_weight:
-            loss = loss - settings.entropy_weight * entropy()
-        self.optimizer.step(loss)
-        return {"value_loss": value_loss, "unclipped": free}
+        settings, policy = self.settings, self.policy
+        features = policy.encoder(batch["obs"])
+        with torch.inference_mode():
+            (out, value), backward = trace(features, policy.actor, policy.critic)
+            log_prob, slope_of = policy.score(out, batch["action"])
+            advantage = nn.functional.layer_norm(batch["advantage"], log_prob.shape, eps=1e-16)
+            # The clipped objective's gradient is advantage * ratio * grad(log_prob), or 0 for a row
+            # whose ratio has already moved past the clip in its advantage's direction.
+            ratio = (log_prob - batch["log_prob"]).exp_()
+            free = (ratio - 1) * advantage.sign() <= settings.clip
+            pull = advantage * ratio * free / len(ratio)
+            error = value - batch["value_target"].unsqueeze(1)
+            of_value = error * (2 * settings.value_weight / len(error))
+            backward(slope_of(pull, settings.entropy_weight), of_value)
+            self.optimizer.step()
+            return {"value_loss": error.square(), "unclipped": free}

@@ -116,7 +116,8 @@ class SAC(Learner):
             target = torch.addcmul(batch["reward"], batch["discount"], future)
             taken = ((batch["action"].float() - policy.centre) / policy.reach).reshape(action.shape)
         critic_loss = (self.critics(batch["obs"], taken) - target[:, None]).square().mean()
-        self.critic_optimizer.step(critic_loss)
+        critic_loss.backward()
+        self.critic_optimizer.step()
         self.target_weights.lerp_(self.critic_optimizer.weights, self.settings.tau)
 
         action, log_prob = policy.sample(batch["obs"])
@@ -124,5 +125,6 @@ class SAC(Learner):
         worth = self.critics(batch["obs"], action, frozen=True).amin(1).mean()
         actor_loss = -worth - alpha * entropy
         temperature_loss = log_alpha * (entropy.detach() - self.target_entropy)
-        self.actor_optimizer.step(actor_loss + temperature_loss)
+        (actor_loss + temperature_loss).backward(inputs=self.actor_optimizer.inputs)
+        self.actor_optimizer.step()
         return {"critic_loss": critic_loss, "actor_loss": actor_loss, "temperature": alpha}
