@@ -20,6 +20,14 @@ _MOST_BYTES, _MOST_BLOCKS = 2**28, 32
 _lent: dict[object, tuple[memoryview, weakref.ref[np.ndarray]]] = {}
 
 
+def keep_freed_memory() -> None:
+    """Does the same for memory that ZeroMQ and torch allocate.
+
+    glibc keeps up to twice the largest block that it has seen freed, if that is under 32 MiB.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
 def block(size: int) -> np.ndarray:
     """Bytes with room for `size` after their first cache line boundary."""
     kept = SMALLEST_KEPT <= size < _LARGEST_KEPT

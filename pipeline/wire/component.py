@@ -1,7 +1,9 @@
 """What the collector, workers and enrichers have in common."""
 
+import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol
 
 from pipeline.data.spec import Spec
@@ -29,6 +31,7 @@ class Component:
         """Answers the collector until it says to stop. `new_run` is told if it is the first."""
         with Link(self.endpoint, role, self.spec.terms(), self.insecure) as link:
             link.hello.slot, link.hello.claim = slot, 0 if slot is None else time.time_ns()
+            _give_way()
             run, current = None, None
             try:
                 for message, body in link.messages():
@@ -42,3 +45,13 @@ class Component:
             finally:
                 if run:
                     run.close()
+
+
+def _give_way() -> None:
+    """Keeps this thread, when a ticket wakes it, from displacing those that pass on other tickets.
+
+    ZeroMQ's thread has started by now, and keeps its place.
+    """
+    with suppress(AttributeError, OSError):  # only Linux has such a policy
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import selectors
 import statistics
 import subprocess
 import sys
@@ -28,18 +29,23 @@ def synthetic_workers(count: int, endpoint: str, obs_bytes: int) -> None:
     numbers = [((name,), "float32", (64, 1)) for name in ("action", "reward")]
     obs = [(("obs",), "uint8", (65, 1, obs_bytes)), (("final_obs",), "uint8", (0, obs_bytes))]
     layout, body = pack(allocate((*obs, *numbers, *flags)))
-    context, poller = zmq.Context(), zmq.Poller()
+    context, selector = zmq.Context(), selectors.DefaultSelector()  # ZeroMQ's visits every socket
+
+    def drain(sock: zmq.Socket) -> None:
+        while sockets.readable(sock):
+            message, _ = codec.decode(sockets.receive(sock))
+            if isinstance(message, m.Ticket):
+                sockets.send(sock, codec.encode(message.answer(layout=layout), body))
+
     for token in range(count):
         sock = sockets.open_socket(context, zmq.DEALER, endpoint, insecure=False)
         sock.connect(endpoint)
         sockets.send(sock, codec.encode(m.Hello(m.PROTOCOL, "worker", token)))
-        poller.register(sock, zmq.POLLIN)
+        selector.register(sock.FD, selectors.EVENT_READ, sock)
+        drain(sock)
     while True:
-        for sock, _ in poller.poll():
-            while sockets.readable(sock):
-                message, _ = codec.decode(sockets.receive(sock))
-                if isinstance(message, m.Ticket):
-                    sockets.send(sock, codec.encode(message.answer(layout=layout), body))
+        for key, _ in selector.select():
+            drain(key.data)
 
 
 def collector_alone(workers: int, obs_bytes: int, seconds: float) -> list[float]:
