@@ -1,8 +1,8 @@
 """Fresh memory for the arrays that torch will compute on.
 
 Two things are asked of it. Matrix products round differently at different alignments, so for a seed
-to give the same bits, arrays start on a cache line. And the allocator returns large blocks to the
-system, which makes filling the next one up to ten times as slow, so those are kept for reuse.
+to give the same bits, arrays start on a cache line. And the allocator returns very large blocks to
+the system, which makes filling the next one up to ten times as slow, so those are kept for reuse.
 """
 
 import math
@@ -13,19 +13,11 @@ from collections.abc import Iterator
 import numpy as np
 
 LINE = 64
-SMALLEST_KEPT, _LARGEST_KEPT = 2**18, 2**27
+SMALLEST_KEPT, _LARGEST_KEPT = 2**22, 2**27
 _MOST_BYTES, _MOST_BLOCKS = 2**28, 32
 #: The latest large blocks, each with the array that all its views keep alive. A finalizer could
 #: hand them back sooner, but it would swallow a Ctrl-C that came while it ran.
 _lent: dict[object, tuple[memoryview, weakref.ref[np.ndarray]]] = {}
-
-
-def keep_freed_memory() -> None:
-    """Does the same for memory that ZeroMQ and torch allocate.
-
-    glibc keeps up to twice the largest block that it has seen freed, if that is under 32 MiB.
-    """
-    np.empty(31 * 2**20, np.uint8)
 
 
 def block(size: int) -> np.ndarray:

@@ -105,7 +105,7 @@ class Chunk:
         order = torch.from_numpy(self._rng.permutation(self.steps)).to(device)
         return (
             _batch({path: ready[path].select(rows) for path in paths})
-            for rows in (order.split(size) if self.steps else ())
+            for rows in (order[start : start + size] for start in range(0, self.steps, size))
         )
 
     def __getitem__(self, name: str) -> NoReturn:

@@ -48,7 +48,7 @@ def observations(
 def _select(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     if table.dtype in _SIGNED:  # torch cannot index these
         return _select(table.view(_SIGNED[table.dtype]), rows).view(table.dtype)
-    if table.nbytes * len(rows) < SMALLEST_KEPT * len(table) or not table.is_cpu:
+    if table.nbytes * rows.numel() < SMALLEST_KEPT * table.size(0) or not table.is_cpu:
         return table.index_select(0, rows)
     out = aligned((len(rows), *table.shape[1:]), table.numpy().dtype)
     return torch.index_select(table, 0, rows, out=torch.from_numpy(out))

@@ -1,7 +1,7 @@
 """Bulk columns in host memory. All a table does is write these rows and gather those."""
 
 import math
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -18,9 +18,11 @@ Tensors = dict[Path, torch.Tensor]
 #: Pieces of this size skip the cache on their way into a table, or into a batch that is too large
 #: to stay there.
 _STREAM_BYTES, _LARGE_BATCH_BYTES = 2**10, 2**23
-#: A gather asks for cache lines this many rows or bytes before it copies them.
-_AHEAD_ROWS, _AHEAD_BYTES = 24, 2**12
-_NOTHING = np.empty(0, np.uint8)
+#: A gather asks for the start of a row this many rows or bytes before it copies that. Further into
+#: a row, the processor looks ahead by itself.
+_AHEAD_ROWS, _AHEAD_BYTES, _START_BYTES = 24, 2**10 + 2**9, 2**8
+_BYTE = np.dtype(np.uint8)
+_NOTHING = np.empty(0, _BYTE)
 
 
 class Table(Protocol):
@@ -38,31 +40,38 @@ def row_bytes(schema: Schema) -> dict[Path, int]:
     return {path: math.prod(shape) * dtype.itemsize for path, (dtype, shape) in schema.items()}
 
 
+class _Column(NamedTuple):
+    data: np.ndarray
+    #: Of one row.
+    size: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+
 class HostTable:
     def __init__(self, schema: Schema, most: int, memory: Memory) -> None:
-        self._schema, self._sizes = schema, row_bytes(schema)
         self._columns = {
-            p: memory.array((most * size,), np.uint8) for p, size in self._sizes.items()
+            path: _Column(memory.array((most * size,), _BYTE), size, *schema[path])
+            for path, size in row_bytes(schema).items()
         }
 
     def write(self, copies: np.ndarray, source: Columns, more: Columns | None = None) -> None:
-        for path, column in self._columns.items():
+        for path, (column, size, _, _) in self._columns.items():
             if path in source:
-                first = np.frombuffer(source[path], np.uint8)
-                rest = np.frombuffer(more[path], np.uint8) if more else _NOTHING
-                _scatter(column, self._sizes[path], copies, first, rest)
+                rest = np.frombuffer(more[path], _BYTE) if more else _NOTHING
+                _scatter(column, size, copies, np.frombuffer(source[path], _BYTE), rest)
 
     def gather(self, rows: np.ndarray, shape: tuple[int, ...], paths: list[Path]) -> Tensors:
         tensors = {}
         for path in paths:
-            (dtype, trailing), size = self._schema[path], self._sizes[path]
+            column, size, dtype, trailing = self._columns[path]
             out = block(len(rows) * size)
-            start = _gather(out, self._columns[path], size, rows)
+            start = _gather(out, column, size, rows)
             tensors[path] = torch.from_numpy(np.ndarray(shape + trailing, dtype, out, start))
         return tensors
 
     def nbytes(self, rows: int) -> int:
-        return rows * sum(self._sizes.values())
+        return rows * sum(column.size for column in self._columns.values())
 
 
 @kernel
@@ -80,21 +89,25 @@ def _scatter(
         ):
             n += 1
         if start * size < len(source):
-            _store(column, to * size, source, start * size, n * size)
+            _store(column, to * size, source, start * size, n * size, 0)
         else:
-            _store(column, to * size, more, start * size - len(source), n * size)
+            _store(column, to * size, more, start * size - len(source), n * size, 0)
         i += n
     fence()
 
 
 @kernel
-def _store(out: np.ndarray, to: int, source: np.ndarray, start: int, size: int) -> None:
-    """For what will not be read soon: large pieces are up to three times as fast past the cache."""
+def _store(out: np.ndarray, to: int, source: np.ndarray, start: int, size: int, later: int) -> None:
+    """For what will not be read soon: large pieces are up to three times as fast past the cache.
+
+    Meanwhile it asks for the piece that starts `later` bytes on.
+    """
     done = 0
     if size >= _STREAM_BYTES:
         done = -(np.int64(out.ctypes.data) + to) % LINE  # type: ignore[assignment]
         copy_bytes(out, to, source, start, done)
         while done + LINE <= size:
+            prefetch(source, start + later + done)
             stream_line(out, to + done, source, start + done)
             done += LINE
     copy_bytes(out, to + done, source, start + done, size - done)
@@ -104,7 +117,7 @@ def _store(out: np.ndarray, to: int, source: np.ndarray, start: int, size: int) 
 def _gather(out: np.ndarray, column: np.ndarray, size: int, rows: np.ndarray) -> int:
     """Returns where in `out` the rows start: at its first cache line boundary."""
     start = int(-np.int64(out.ctypes.data) % LINE)
-    span = min(size, _AHEAD_BYTES // 4)  # further into a row, the processor looks ahead by itself
+    span = min(size, _START_BYTES)
     ahead = min(_AHEAD_ROWS, _AHEAD_BYTES // max(1, span))
     large = len(out) > _LARGE_BATCH_BYTES
     for i in range(-ahead, len(rows)):
@@ -113,7 +126,8 @@ def _gather(out: np.ndarray, column: np.ndarray, size: int, rows: np.ndarray) ->
                 prefetch(column, rows[i + ahead] * size + offset)
             prefetch(column, rows[i + ahead] * size + span - 1)
         if i >= 0 and rows[i] >= 0 and large:
-            _store(out, start + i * size, column, rows[i] * size, size)
+            later = rows[min(i + ahead // 2, len(rows) - 1)] - rows[i]
+            _store(out, start + i * size, column, rows[i] * size, size, later * size)
         elif i >= 0 and rows[i] >= 0:
             copy_bytes(out, start + i * size, column, rows[i] * size, size)
         elif i >= 0:

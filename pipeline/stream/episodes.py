@@ -46,7 +46,7 @@ def load_kernel() -> None:
 
 
 def records(rows: np.ndarray) -> tuple[Episode, ...]:
-    return tuple(Episode(total, int(n), int(w), int(e)) for total, n, w, e in rows.tolist())
+    return tuple(map(Episode, rows[:, 0].tolist(), *rows[:, 1:].T.astype(np.int64).tolist()))
 
 
 @kernel

@@ -57,10 +57,12 @@ class Tally:
         self.started = started
         self._recent, self._held = recent, 0
         self._rows: deque[np.ndarray] = deque()
+        self._summary: dict[str, Any] | None = None
 
     def add(self, steps: int, episodes: np.ndarray) -> None:
         self.steps += steps
         if len(episodes):
+            self._summary = None
             self.episodes += len(episodes)
             self._held += len(episodes)
             self._rows.append(episodes)
@@ -68,18 +70,20 @@ class Tally:
                 self._held -= len(self._rows.popleft())
 
     def stats(self, **of_stream: Any) -> Stats:
-        rows = np.concatenate([np.zeros((0, 4)), *self._rows])
-        rows = rows[len(rows) - int(min(len(rows), self._recent)) :]
-        mean_return, mean_length = rows[:, :2].mean(axis=0) if len(rows) else (math.nan, math.nan)
+        self._summary = self._summary or self._summarize()
         seconds = math.inf if self.started is None else time.perf_counter() - self.started
         return Stats(
             steps=self.steps,
             episodes=self.episodes,
-            mean_return=float(mean_return),
-            mean_length=float(mean_length),
-            records=records(rows),
             ids=self.ids,
             steps_per_second=self.steps / seconds,
             episodes_per_second=self.episodes / seconds,
+            **self._summary,
             **of_stream,
         )
+
+    def _summarize(self) -> dict[str, Any]:
+        rows = np.concatenate([np.zeros((0, 4)), *self._rows])
+        rows = rows[len(rows) - int(min(len(rows), self._recent)) :]
+        total, length = rows[:, :2].mean(axis=0).tolist() if len(rows) else (math.nan, math.nan)
+        return {"mean_return": total, "mean_length": length, "records": records(rows)}

@@ -9,7 +9,6 @@ from pathlib import Path
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from pipeline.data.blocks import keep_freed_memory
 from pipeline.wire.codec import MAX_FRAME_BYTES, Frame
 from pipeline.wire.keys import key_pair, shared_secret
 
@@ -44,7 +43,6 @@ def ipc_path(endpoint: str) -> Path | None:
 
 def open_socket(context: zmq.Context, kind: int, endpoint: str, insecure: bool) -> zmq.Socket:
     """The collector's ROUTER or a peer's DEALER, set up for `endpoint` but not yet attached."""
-    keep_freed_memory()
     tcp = ipc_path(endpoint) is None
     secret = shared_secret() if tcp and not insecure else None
     sock: zmq.Socket = context.socket(kind)
