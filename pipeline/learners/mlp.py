@@ -84,8 +84,10 @@ def _activations(x: Tensor, tensors: Sequence[Tensor], tanh: bool) -> list[Tenso
     """The input of each layer, and then the output of the last."""
     values = [x]
     for i in range(0, len(tensors), 2):
-        if i:
-            _tanh_(x) if tanh else x.relu_()
+        if i and tanh:
+            _tanh_(x)
+        elif i:
+            x.relu_()
         x = _linear(x, tensors[i], tensors[i + 1])
         values.append(x)
     return values

@@ -15,8 +15,6 @@ from pipeline.learners.descent import Descent
 from pipeline.learners.encoders import encoder
 from pipeline.learners.mlp import MLP, trace
 
-Backward = Callable[[Tensor, float], Tensor]
-
 
 @dataclass(frozen=True)
 class PPOSettings(Settings):
@@ -64,7 +62,7 @@ class ActorCritic(nn.Module):
     def value(self, obs: Any) -> Any:
         return self.critic(self.encoder(obs))[:, 0]
 
-    def score(self, out: Tensor, action: Tensor) -> tuple[Tensor, Backward]:
+    def score(self, out: Tensor, action: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
         """The log-probabilities of actions under the actor's `out`, up to a constant.
 
         Its backward pass takes a `pull` for each row and an entropy `bonus`, and gives the slope of
@@ -151,5 +149,5 @@ class PPO(Learner):
             error = value - batch["value_target"].unsqueeze(1)
             of_value = error * (2 * settings.value_weight / len(error))
             backward(slope_of(pull, settings.entropy_weight), of_value)
-            self.optimizer.step()
-            return {"value_loss": error.square(), "unclipped": free}
+        self.optimizer.step()
+        return {"value_loss": error.square(), "unclipped": free}

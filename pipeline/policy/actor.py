@@ -50,15 +50,14 @@ class Actor:
         """The actions, and one step of every other column. The policy may change `obs`."""
         if self._policy is None:
             return self._conform(self._sampled.sample(), ACTION, self._actions, self._owner), {}
-        with self._no_gradients:  # where tensors are also quicker to make and to read
-            if self.recurrent:
-                state = to_tensors(self._copy_of_state(), self._device)
-                output = self._call(to_tensors(obs, self._device), state)
-            else:
-                output = self._call(to_tensors(obs, self._device))
-                if type(output) is torch.Tensor and self._extras == {}:
-                    return self._conform(output, ACTION, self._actions, self._owner), {}
-        action, extras, state = self._split(output)
+        inputs = [to_tensors(obs, self._device)]
+        if self.recurrent:
+            inputs.append(to_tensors(self._copy_of_state(), self._device))
+        with self._no_gradients:
+            output = self._call(*inputs)
+        plain = type(output) is torch.Tensor and not self.recurrent
+        action, extras, state = (output, {}, None) if plain else self._split(output)
+
         if self._extras is None:
             check_names(extras, "The policy", self._taken)
             self._extras = leaves_of({p: self._batch(x, p) for p, x in flatten(extras).items()})

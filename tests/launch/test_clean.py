@@ -81,6 +81,7 @@ def test_the_callers_state_is_left_alone_and_workers_have_one_thread(request):
             "resources": (process.children(), process.num_fds(), threading.active_count()),
             "variables": dict(os.environ),
             "threads": torch.get_num_threads(),
+            "scheduling": os.sched_getscheduler(0),
             "training": policy.training,
         }
 
@@ -95,6 +96,7 @@ def test_the_callers_state_is_left_alone_and_workers_have_one_thread(request):
         assert (next(next(pipe).minibatches(8))["threads"] == 1).all()
         pipe.publish(policy)
         pipe.evaluate(episodes=1)
+        assert os.sched_getscheduler(pipe.stats().worker_pids[0]) == os.SCHED_BATCH
     assert state() == before
 
 

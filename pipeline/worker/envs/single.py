@@ -29,7 +29,7 @@ class SingleEnvs(Envs):
         # An outermost TimeLimit is a count and a comparison, which the loop does without a call.
         limited = [type(env) is TimeLimit for env in self.envs]
         self._steps = [
-            (e, (env.env if limited[e] else env).step) for e, env in enumerate(self.envs)
+            (env.env if own else env).step for env, own in zip(self.envs, limited, strict=True)
         ]
         self._limits = [
             env._max_episode_steps if own else _NEVER
@@ -54,7 +54,7 @@ class SingleEnvs(Envs):
         now = self._clock = self._clock + 1
         self.unbroken = True
         with self.pulse:
-            for e, step in self._steps:
+            for e, step in enumerate(self._steps):
                 cells[ENV] = e
                 obs, reward, terminated, truncated, info = step(each[e])
                 rewards.append(reward if type(reward) is float else scalar(reward))
