@@ -20,7 +20,7 @@ Tensors = dict[Path, torch.Tensor]
 _STREAM_BYTES, _LARGE_BATCH_BYTES = 2**10, 2**23
 #: A gather asks for the start of a row this many rows or bytes before it copies that. Further into
 #: a row, the processor looks ahead by itself.
-_AHEAD_ROWS, _AHEAD_BYTES, _START_BYTES = 24, 2**10 + 2**9, 2**8
+_AHEAD_ROWS, _AHEAD_BYTES, _START_BYTES = 24, 1536, 256
 _BYTE = np.dtype(np.uint8)
 _NOTHING = np.empty(0, _BYTE)
 

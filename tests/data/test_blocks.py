@@ -7,7 +7,7 @@ from pipeline.data.blocks import aligned, aligned_supply
 BYTE = np.dtype("u1")
 
 
-@pytest.mark.parametrize("size", [1, 1000, 100_000, 3_000_001])
+@pytest.mark.parametrize("size", [1, 1000, 100_000, 5_000_001])
 def test_arrays_start_on_a_cache_line_and_never_overlap(size):
     supply = aligned_supply((size,), BYTE)
     arrays = [aligned((size,), BYTE), *(next(supply) for _ in range(9))]

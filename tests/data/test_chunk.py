@@ -99,3 +99,15 @@ def test_minibatches_of_a_rollout_hold_its_transitions(stack, device):
                 stacks = (side.reshape(len(side), -1).tolist() for side in sides)
                 found |= zip(batch["action"].tolist(), zip(*stacks, strict=True), strict=True)
             assert found == expected
+
+
+def test_large_minibatches_keep_their_rows_together_and_their_own_memory():
+    step = np.arange(12).reshape(12, 1)
+    obs = np.broadcast_to(step[..., None].astype("u1"), (12, 1, 2**20))
+    flags = {"terminated": step < 0, "truncated": step < 0}
+    chunk = pl.Chunk.from_arrays(obs=obs, action=step, reward=step, next_obs=obs + 1, **flags)
+    batches = list(chunk.minibatches(5))
+    assert sorted(torch.cat([batch["action"] for batch in batches]).tolist()) == list(range(12))
+    for batch in batches:
+        action = batch["action"][:, None].byte()
+        assert (batch["obs"] == action).all() and (batch["next_obs"] == action + 1).all()
