@@ -54,7 +54,8 @@ def _sorted_out(given: dict[str, Any]) -> tuple[Columns, Columns, Columns]:
             columns[path] = array.reshape(shape).astype(dtype, "C") if dtype else array.copy()
     if VALID not in columns:
         columns[VALID] = np.ones(shape, np.bool_)
-    if different := differences(leaves_of(next_obs), leaves_of(obs), "obs"):
+    if leaves_of(next_obs) != leaves_of(obs):
+        different = differences(leaves_of(next_obs), leaves_of(obs), "obs")
         raise ValueError(f"next_obs must be like obs. In next_obs, {different}.")
     return obs, {path: next_obs[path] for path in obs}, columns
 

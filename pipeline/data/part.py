@@ -1,7 +1,7 @@
 """One worker's experience as NumPy columns, with every observation held once."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -42,11 +42,6 @@ class Part:
     follows: Hashable = None
     #: [E] bool: the environments that start afresh even so.
     restarted: np.ndarray | None = None
-    #: The number of valid rows.
-    steps: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.steps = int(np.count_nonzero(self.columns[VALID]))
 
     @classmethod
     def from_wire(
@@ -65,6 +60,10 @@ class Part:
     def to_wire(self) -> Columns:
         finals = {rename(path, "final_obs"): array for path, array in self.finals.items()}
         return {**self.frames, **self.columns, CUT: self.cut, **finals}
+
+    @cached_property
+    def steps(self) -> int:
+        return int(np.count_nonzero(self.columns[VALID]))
 
     @cached_property
     def schema(self) -> Schema:

@@ -88,8 +88,6 @@ def check_names(names: Any, owner: str, taken: Any = ()) -> None:
 
 def differences(found: Mapping[Any, Any], expected: Mapping[Any, Any], owner: str) -> str:
     """Names the first few entries that differ, or returns "" if none does."""
-    if found == expected:
-        return ""
     lines = [
         f"{show(key) if isinstance(key, tuple) else key} is {found.get(key, 'missing')}, "
         f"but in {owner} it is {expected.get(key, 'missing')}"
