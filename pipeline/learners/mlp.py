@@ -124,7 +124,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
 
 
 def _tanh_(x: Tensor) -> None:
-    """On AMD processors, torch's own takes up to 12 times as long as these."""
+    """On AMD processors, torch's own is slower than these."""
     if not x.is_cpu:
         x.tanh_()
     elif x.numel() < 2**12:

@@ -125,6 +125,7 @@ class SAC(Learner):
         worth = self.critics(batch["obs"], action, frozen=True).amin(1).mean()
         actor_loss = -worth - alpha * entropy
         temperature_loss = log_alpha * (entropy.detach() - self.target_entropy)
+        # Without `inputs`, this loss would leave a gradient in the critics' image encoder.
         (actor_loss + temperature_loss).backward(inputs=self.actor_optimizer.inputs)
         self.actor_optimizer.step()
         return {"critic_loss": critic_loss, "actor_loss": actor_loss, "temperature": alpha}
