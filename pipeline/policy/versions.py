@@ -11,6 +11,7 @@ import torch
 
 from pipeline.data.schema import differences
 from pipeline.data.spec import Spec, describe_weights, owner
+from pipeline.policy.shortcuts import add_shortcuts
 
 Settings = dict[str, Any]
 
@@ -69,6 +70,7 @@ class LoadedPolicy:
         self.configured: set[str] = set()
         for network in _networks(self.policy):
             network.to(self.device).eval()
+            add_shortcuts(network)
 
     @torch.inference_mode()  # the policy may have replaced its buffers while acting
     def load(self, version: int, tensors: torch.Tensor, settings: Settings) -> None:
