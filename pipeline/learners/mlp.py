@@ -1,7 +1,7 @@
 """Multilayer perceptrons with a backward pass of their own.
 
-At these sizes, autograd's bookkeeping takes as long as the arithmetic. So a whole MLP is one node
-of its graph, and a learner that knows its loss's slope can do without the graph: see `trace`.
+At these sizes, autograd's bookkeeping takes as long as the arithmetic. A learner that knows its
+loss's slope can do without it: see `trace`.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.backends.cpu import get_cpu_capability
 
 #: torch's usual products leave an AMD processor's AVX-512 unused, and take twice oneDNN's time.
@@ -28,18 +27,16 @@ class MLP(nn.Sequential):
         super().__init__(*layers[:-1])
         self.tanh = activation is nn.Tanh
 
-    def forward(self, x: Tensor, frozen: bool = False) -> Any:
-        """If `frozen`, gradients reach `x` but none are computed for the weights."""
-        tensors = self.tensors()
-        if not torch.is_grad_enabled():
-            return _activations(x, tensors, self.tanh)[-1]
-        return _Node.apply(self.tanh, x, *(map(Tensor.detach, tensors) if frozen else tensors))
+    def forward(self, input: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            return super().forward(input)
+        return _activations(input, self.tensors(), self.tanh)[-1]
 
     def tensors(self) -> list[Tensor]:
         """The same as `parameters`, but several times as quick."""
         tensors: list[Any] = []
         for layer in islice(self, 0, None, 2):
-            tensors += layer.weight, layer.bias
+            tensors += layer._parameters.values()
         return tensors
 
 
@@ -55,29 +52,37 @@ def trace(x: Tensor, *networks: MLP) -> tuple[list[Tensor], Callable[..., None]]
     def backward(*slopes: Tensor) -> None:
         onward = []
         for network, own, inputs, slope in zip(networks, tensors, values, slopes, strict=True):
-            of_x, *gradients = _gradients(slope, inputs, own, network.tanh, x.requires_grad, True)
-            onward.append(of_x)
-            for tensor, gradient in zip(own, gradients, strict=True):
-                tensor.grad = gradient
-        if x.requires_grad:
+            for i in reversed(range(1, len(own) // 2)):
+                own[2 * i].grad, own[2 * i + 1].grad = (
+                    _linear(slope.t(), inputs[i].t()),
+                    slope.sum(0),
+                )
+                slope = _back(slope, own[2 * i], inputs[i], network.tanh)
+            # The first layer is narrow, which makes the transpose quicker.
+            own[0].grad, own[1].grad = x.t().mm(slope).t(), slope.sum(0)
+            if x.requires_grad:
+                onward.append(slope.mm(own[0]))
+        if onward:
             torch.autograd.backward([x] * len(onward), onward)
 
     return [own[-1] for own in values], backward
 
 
-class _Node(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tanh: bool, x: Tensor, *tensors: Tensor) -> Tensor:
-        *inputs, output = _activations(x, tensors, tanh)
-        ctx.tanh = tanh
-        ctx.save_for_backward(*inputs, *tensors)
-        return output
+def lowest(x: Tensor, *networks: MLP) -> tuple[Tensor, Tensor]:
+    """The lowest of the networks' single outputs for each row, and its slope with respect to `x`.
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        saved, (_, of_x, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
-        return None, *_gradients(slope, saved, saved[-len(wanted) :], ctx.tanh, of_x, any(wanted))
+    A row goes back through that network alone. Call it in inference mode.
+    """
+    tensors = [network.tensors() for network in networks]
+    values = [_activations(x, own, net.tanh) for net, own in zip(networks, tensors, strict=True)]
+    (least, chosen), of_x = torch.cat([own[-1] for own in values], 1).min(1), torch.empty_like(x)
+    for k, (network, own, inputs) in enumerate(zip(networks, tensors, values, strict=True)):
+        rows = (chosen == k).nonzero().squeeze(1)
+        slope = x.new_ones(len(rows), 1)
+        for i in reversed(range(1, len(own) // 2)):
+            slope = _back(slope, own[2 * i], inputs[i].index_select(0, rows), network.tanh)
+        of_x.index_copy_(0, rows, slope.mm(own[0]))
+    return least, of_x
 
 
 def _activations(x: Tensor, tensors: Sequence[Tensor], tanh: bool) -> list[Tensor]:
@@ -93,28 +98,12 @@ def _activations(x: Tensor, tensors: Sequence[Tensor], tanh: bool) -> list[Tenso
     return values
 
 
-def _gradients(
-    slope: Tensor,
-    inputs: Sequence[Tensor],
-    tensors: Sequence[Tensor],
-    tanh: bool,
-    of_input: bool,
-    of_tensors: bool,
-) -> list[Any]:
-    """The first input's and then each tensor's, or None for those that are not asked for."""
-    gradients: list[Tensor | None] = [None] * len(tensors)
-    for i in reversed(range(len(tensors) // 2)):
-        x, weight = inputs[i], tensors[2 * i]
-        if of_tensors:  # the first layer is narrow, which makes the transpose quicker
-            gradients[2 * i] = _linear(slope.t(), x.t()) if i else x.t().mm(slope).t()
-            gradients[2 * i + 1] = slope.sum(0)
-        if i or of_input:
-            slope = _linear(slope, weight.t())
-        if i and tanh:
-            slope = torch.ops.aten.tanh_backward.default(slope, x)
-        elif i:
-            slope = torch.ops.aten.threshold_backward.default(slope, x, 0)
-    return [slope if of_input else None, *gradients]
+def _back(slope: Tensor, weight: Tensor, x: Tensor, tanh: bool) -> Any:
+    """Takes a slope back through a layer, and through the activation that made its input `x`."""
+    slope = _linear(slope, weight.t())
+    if tanh:
+        return torch.ops.aten.tanh_backward.default(slope, x)
+    return torch.ops.aten.threshold_backward.default(slope, x, 0)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:

@@ -14,10 +14,11 @@ import pipeline as pl
 from pipeline.learners.common import Learner, Metrics, OffPolicySettings, Task, changed, setting
 from pipeline.learners.descent import Descent, flatten
 from pipeline.learners.encoders import encoder
-from pipeline.learners.mlp import MLP
+from pipeline.learners.mlp import MLP, lowest, trace
 
 _PUBLISH_EVERY = 16  # gradient steps
 _LOG_STD = (-5.0, 2.0)
+_EPS = 1e-6  # keeps the log-probability of a saturated action finite
 
 
 @dataclass(frozen=True)
@@ -51,19 +52,36 @@ class Actor(nn.Module):
         self.warming_up, self.greedy = warming_up and not greedy, greedy
 
     def forward(self, obs: Any) -> Tensor:
-        action, _ = self.sample(obs)
+        action = self.draw(self.head(self.encoder(obs))).action
         if self.warming_up:
             action.uniform_(-1, 1)
         return self.centre + self.reach * action.reshape(-1, *self.centre.shape)
 
-    def sample(self, obs: Any) -> tuple[Tensor, Tensor]:
-        """Scaled actions and their log-probabilities."""
-        mean, log_std = self.head(self.encoder(obs)).chunk(2, dim=1)
-        log_std = log_std.clamp(*_LOG_STD)
-        noise = torch.zeros_like(mean) if self.greedy else torch.randn_like(mean)
-        action = torch.addcmul(mean, log_std.exp(), noise).tanh()
-        density = -0.5 * (noise.square() + math.log(2 * math.pi))
-        return action, (density - log_std - (1 + 1e-6 - action.square()).log()).sum(1)
+    def draw(self, out: Tensor) -> "Draw":
+        mean, log_std = out.chunk(2, dim=1)
+        return Draw(
+            mean, log_std, torch.zeros_like(mean) if self.greedy else torch.randn_like(mean)
+        )
+
+
+class Draw:
+    """Scaled actions, as a function of the actor's outputs and of fixed noise."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor, noise: Tensor) -> None:
+        self._unclamped, self._log_std, self._noise = log_std, log_std.clamp(*_LOG_STD), noise
+        self._offset = self._log_std.exp() * noise
+        self.action = (mean + self._offset).tanh()
+
+    def log_prob(self) -> Tensor:
+        density = -0.5 * (self._noise.square() + math.log(2 * math.pi))
+        return (density - self._log_std - (1 + _EPS - self.action.square()).log()).sum(1)
+
+    def slope(self, of_action: Tensor, of_log_prob: Tensor) -> Tensor:
+        """Turns a loss's slopes with respect to those two into that with respect to the outputs."""
+        squash = 1 - self.action.square()
+        of_mean = (of_action + 2 * of_log_prob * self.action / (squash + _EPS)) * squash
+        of_log_std = (of_mean * self._offset - of_log_prob) * (self._log_std == self._unclamped)
+        return torch.cat([of_mean, of_log_std], 1)
 
 
 class Critics(nn.Module):
@@ -71,14 +89,12 @@ class Critics(nn.Module):
         super().__init__()
         self.encoder = encoder(task.observations)
         inputs = self.encoder.width + spaces.flatdim(task.actions)
-        self.twins = nn.ModuleList(
+        self.twins: Any = nn.ModuleList(
             MLP(inputs, hidden, hidden, 1, activation=nn.ReLU) for _ in range(2)
         )
 
-    def forward(self, obs: Any, action: Tensor, frozen: bool = False) -> Tensor:
-        """[batch, 2]."""
-        inputs = torch.cat([self.encoder(obs), action], 1)
-        return torch.cat([critic(inputs, frozen) for critic in self.twins], 1)
+    def inputs(self, obs: Any, action: Tensor) -> Tensor:
+        return torch.cat([self.encoder(obs), action], 1)
 
 
 class SAC(Learner):
@@ -108,24 +124,37 @@ class SAC(Learner):
                 yield metrics
 
     def update(self, batch: dict[str, Any]) -> Metrics:
-        policy, log_alpha = self.policy, self.temperature["log"]
-        with torch.no_grad():
-            alpha = log_alpha.exp()
-            action, log_prob = policy.sample(batch["next_obs"])
-            future = self.targets(batch["next_obs"], action).amin(1) - alpha * log_prob
+        alpha = self.temperature["log"].detach().exp()
+        critic_loss = self.update_critics(batch, alpha)
+        actor_loss = self.update_actor(batch["obs"], alpha)
+        return {"critic_loss": critic_loss, "actor_loss": actor_loss, "temperature": alpha}
+
+    def update_critics(self, batch: dict[str, Any], alpha: Tensor) -> Tensor:
+        policy, after = self.policy, batch["next_obs"]
+        taken = (batch["action"].float() - policy.centre) / policy.reach
+        inputs = self.critics.inputs(batch["obs"], taken.reshape(len(taken), -1))
+        with torch.inference_mode():
+            draw = policy.draw(policy.head(policy.encoder(after)))
+            later = self.targets.inputs(after, draw.action)
+            worth = torch.minimum(*(twin(later) for twin in self.targets.twins)).squeeze(1)
+            future = worth - alpha * draw.log_prob()
             target = torch.addcmul(batch["reward"], batch["discount"], future)
-            taken = ((batch["action"].float() - policy.centre) / policy.reach).reshape(action.shape)
-        critic_loss = (self.critics(batch["obs"], taken) - target[:, None]).square().mean()
-        critic_loss.backward()
+            values, backward = trace(inputs, *self.critics.twins)
+            errors = torch.stack(values) - target.unsqueeze(1)
+            backward(*errors / len(target))  # of their mean square
         self.critic_optimizer.step()
         self.target_weights.lerp_(self.critic_optimizer.weights, self.settings.tau)
+        return errors.square().mean()
 
-        action, log_prob = policy.sample(batch["obs"])
-        entropy = -log_prob.mean()
-        worth = self.critics(batch["obs"], action, frozen=True).amin(1).mean()
-        actor_loss = -worth - alpha * entropy
-        temperature_loss = log_alpha * (entropy.detach() - self.target_entropy)
-        # Without `inputs`, this loss would leave a gradient in the critics' image encoder.
-        (actor_loss + temperature_loss).backward(inputs=self.actor_optimizer.inputs)
+    def update_actor(self, obs: Any, alpha: Tensor) -> Tensor:
+        """Descends the mean of `alpha * log_prob - worth`, and tunes alpha."""
+        features = self.policy.encoder(obs)
+        with torch.inference_mode():
+            (out,), backward = trace(features, self.policy.head)
+            draw = self.policy.draw(out)
+            worth, slope = lowest(self.critics.inputs(obs, draw.action), *self.critics.twins)
+            backward(draw.slope(-slope[:, self.critics.encoder.width :], alpha) / len(out))
+            entropy = -draw.log_prob().mean()
+            self.temperature["log"].grad = entropy - self.target_entropy
         self.actor_optimizer.step()
-        return {"critic_loss": critic_loss, "actor_loss": actor_loss, "temperature": alpha}
+        return -worth.mean() - alpha * entropy
