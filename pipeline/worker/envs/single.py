@@ -35,6 +35,10 @@ class SingleEnvs(Envs):
             env._max_episode_steps if own else _NEVER
             for env, own in zip(self.envs, limited, strict=True)
         ]
+        #: If observations are vectors, where each one lies in a flat batch.
+        self._spans: list[slice] = []
+        if OBS in self.obs_schema and len(shape := self.obs_schema[OBS].shape) == 1:
+            self._spans = [slice(e * shape[0], (e + 1) * shape[0]) for e in range(self.width)]
 
     def reset(self, seeds: list[int]) -> Columns:
         batch = self._blank()
@@ -47,10 +51,12 @@ class SingleEnvs(Envs):
 
     def step(self, actions: Columns, tape: Tape, t: int) -> Columns:
         batch, infos, rewards = self._blank(), self._info and self._blank_info(), []
-        # An observation that is one array, just as its space says, needs no call to check it.
-        plain, ndarray, cells = batch.get(OBS), np.ndarray, self.pulse.cells
+        # An observation that is one array, just as its space says, needs no call to check it. If it
+        # is a vector, a memoryview checks and copies it in a third of NumPy's time.
+        plain, ndarray, spans = batch.get(OBS), np.ndarray, self._spans
+        vectors: Any = spans and batch[OBS].ravel().data
         dtype, shape = self.obs_schema.get(OBS, (None, None))
-        each, deadlines = self._each(actions), self._deadlines
+        each, deadlines, cells = self._each(actions), self._deadlines, self.pulse.cells
         now = self._clock = self._clock + 1
         self.unbroken = True
         with self.pulse:
@@ -66,7 +72,12 @@ class SingleEnvs(Envs):
                     deadlines[e], self.unbroken = now + self._limits[e], False
                     cells[CALLS] += 2
                     obs = self.envs[e].reset()[0]
-                if type(obs) is ndarray and obs.shape == shape and obs.dtype is dtype:
+                if spans:
+                    try:
+                        vectors[spans[e]] = obs
+                    except (TypeError, ValueError):
+                        self._put(batch, e, obs)
+                elif type(obs) is ndarray and obs.shape == shape and obs.dtype is dtype:
                     plain[e] = obs  # type: ignore[index]
                 else:
                     self._put(batch, e, obs)
