@@ -50,7 +50,8 @@ class SingleEnvs(Envs):
         return batch
 
     def step(self, actions: Columns, tape: Tape, t: int) -> Columns:
-        batch, infos, rewards = self._blank(), self._info and self._blank_info(), []
+        batch, infos = self._blank(), self._info and self._blank_info()
+        rewards = tape.columns[REWARD][t].data
         # An observation that is one array, just as its space says, needs no call to check it. If it
         # is a vector, a memoryview checks and copies it in a third of NumPy's time.
         plain, ndarray, spans = batch.get(OBS), np.ndarray, self._spans
@@ -63,7 +64,7 @@ class SingleEnvs(Envs):
             for e, step in enumerate(self._steps):
                 cells[ENV] = e
                 obs, reward, terminated, truncated, info = step(each[e])
-                rewards.append(reward if type(reward) is float else scalar(reward))
+                rewards[e] = reward if type(reward) is float else scalar(reward)
                 if infos:
                     self._put_info(infos, e, info)
                 if terminated or truncated or deadlines[e] <= now:
@@ -81,7 +82,6 @@ class SingleEnvs(Envs):
                     plain[e] = obs  # type: ignore[index]
                 else:
                     self._put(batch, e, obs)
-        tape.columns[REWARD][t] = rewards
         if infos:
             tape.write(t, infos)
         return batch
