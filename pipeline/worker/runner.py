@@ -7,7 +7,7 @@ import numpy as np
 from pipeline.data.blocks import aligned_copy
 from pipeline.data.part import CUT, VALID, Part
 from pipeline.data.schema import DTYPE_NAMES, Columns
-from pipeline.policy.actor import Actor
+from pipeline.policy.actor import RecurrentActor, actor_for
 from pipeline.policy.randomness import Use, seed_globals, seeds
 from pipeline.policy.versions import LoadedPolicy, Settings
 from pipeline.wire.messages import Layout
@@ -26,7 +26,7 @@ class Runner:
         seed_globals(own, loaded.device)
         self._envs, self._loaded, self._frame_stack = envs, loaded, frame_stack
         self._obs = envs.reset(env_seeds)
-        self._actor = Actor(loaded, envs.action_space, envs.width, sampling)
+        self._actor = actor_for(loaded, envs.action_space, envs.width, sampling)
         self._stacks = {
             path: np.repeat(frame[:, None], frame_stack, axis=1)
             for path, frame in self._obs.items()
@@ -70,7 +70,7 @@ class Runner:
         tape.observe(t + 1, self._obs)
         if self._stacks:
             self._push(fresh=tape.columns[CUT][t] | ~tape.columns[VALID][t])
-        if self._actor.recurrent and not self._envs.unbroken:
+        if not self._envs.unbroken and type(self._actor) is RecurrentActor:
             self._actor.forget(tape.done(t) | ~tape.columns[VALID][t])
         self.acting += acted - started
         self.stepping += perf_counter() - acted

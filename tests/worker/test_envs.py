@@ -261,3 +261,23 @@ def test_info_cannot_overwrite_the_policys_columns(name, policy):
         pytest.raises(pl.WorkerError, match="is taken"),
     ):
         next(pipe)
+
+
+def test_vector_observations_may_come_in_any_form_that_fits():
+    row = np.array([1.5, -2], "f4")
+    forms = [row, row.astype("f8"), row.repeat(2)[::2], row.tolist(), torch.tensor(row), row[None]]
+
+    class Fickle(gym.Env):
+        observation_space, action_space = spaces.Box(-9, 9, (2,)), spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            self.forms = iter(forms)
+            return row, {}
+
+        def step(self, action):
+            return next(self.forms), 0.0, False, False, {}
+
+    with pl.Pipeline(Fickle, **ONE) as pipe:
+        assert next(pipe).transitions()["next_obs"].tolist() == [[1.5, -2]] * 10
+        with pytest.raises(pl.WorkerError, match=r"obs has shape \(1, 2\)"):
+            next(pipe)
