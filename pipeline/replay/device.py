@@ -12,7 +12,7 @@ from pipeline.data.chunk import Batch, Device
 from pipeline.data.schema import Columns, Schema, as_array
 from pipeline.data.tensors import TORCH_DTYPES, usable_device
 from pipeline.data.tree import Path, unflatten
-from pipeline.replay.tables import Tensors, row_bytes
+from pipeline.replay.tables import Read, Tensors, row_bytes
 
 _STAGING_SLOTS = 64
 _STAGING_BYTES = 2**28
@@ -27,7 +27,7 @@ class Uploader:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._slots: deque[tuple[torch.Tensor, torch.cuda.Event | None]] = deque()
+        self._slots: deque[tuple[np.ndarray, torch.cuda.Event | None]] = deque()
         self._held = 0
 
     def upload(self, arrays: Sequence[np.ndarray]) -> list[torch.Tensor]:
@@ -37,16 +37,19 @@ class Uploader:
             return [torch.tensor(array, device=self.device) for array in arrays]
         staging, cuda, tensors = self._slot(starts[-1]), self.device.type == "cuda", []
         for array, start in zip(arrays, starts, strict=False):
-            piece = staging[start : start + array.nbytes].view(TORCH_DTYPES[array.dtype])
-            piece = piece.view(array.shape)
-            piece.numpy()[...] = array
-            tensors.append(piece.to(self.device, non_blocking=cuda, copy=True))
+            piece = np.ndarray(array.shape, array.dtype, staging, start)
+            piece[...] = array
+            tensors.append(torch.from_numpy(piece).to(self.device, non_blocking=cuda, copy=True))
         event = torch.cuda.current_stream(self.device).record_event() if cuda else None
         self._slots.append((staging, event))
         return tensors
 
-    @torch.inference_mode(False)
-    def _slot(self, size: int) -> torch.Tensor:
+    def upload_indices(self, arrays: list[np.ndarray]) -> Sequence[torch.Tensor]:
+        """Flat arrays of one dtype, in a single copy."""
+        (joined,) = self.upload([np.concatenate(arrays)])
+        return joined.split_with_sizes(list(map(len, arrays)))
+
+    def _slot(self, size: int) -> np.ndarray:
         if self._slots:
             staging, event = self._slots[0]
             if event and (len(self._slots) >= _STAGING_SLOTS or self._held >= _STAGING_BYTES):
@@ -59,7 +62,7 @@ class Uploader:
         size = 1 << max(size - 1, 1).bit_length()
         self._held += size
         pinned = self.device.type == "cuda"
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned).numpy()
 
 
 class Courier:
@@ -130,7 +133,8 @@ class DeviceTable:
         paths = [path for path in source if self._sizes.get(path)]
         sources = [np.frombuffer(c[path], np.uint8) for path in paths for c in (source, more) if c]
         moves = [*copies[low].T, *(copies[~low] - [self._capacity - 1, 0]).T]
-        to_main, from_main, to_spill, from_spill, *there = self._uploader.upload(moves + sources)
+        to_main, from_main, to_spill, from_spill = self._uploader.upload_indices(moves)
+        there = self._uploader.upload(sources)
         for i, path in enumerate(paths):
             main = self._main[path]
             rows = torch.cat(there[2 * i : 2 * i + 2]) if more else there[i]
@@ -139,22 +143,28 @@ class DeviceTable:
             if len(to_spill):
                 self._spill[path].index_copy_(0, to_spill, rows.index_select(0, from_spill))
 
-    def gather(self, rows: np.ndarray, shape: tuple[int, ...], paths: list[Path]) -> Tensors:
-        (outside,) = ((rows < 0) | (rows >= self._capacity)).nonzero()
-        spilled = np.maximum(rows[outside] - self._capacity + 1, 0)
-        plan = [np.clip(rows, 0, self._capacity - 1), outside, spilled]
-        from_main, to_patch, from_spill = self._uploader.upload(plan)
-        tensors = {}
-        for path in paths:
-            out = self._main[path].index_select(0, from_main)
-            if len(outside):
-                out.index_copy_(0, to_patch, self._spill[path].index_select(0, from_spill))
-            dtype, trailing = self._schema[path]
-            tensors[path] = out.view(-1).view(TORCH_DTYPES[dtype]).view(shape + trailing)
+    def gather(self, reads: list[Read]) -> Tensors:
+        indices = [each for rows, _, _ in reads for each in self._locate(rows)]
+        there, tensors = self._uploader.upload_indices(indices), {}
+        for i, (_, shape, names) in enumerate(reads):
+            from_main, to_patch, from_spill = there[3 * i : 3 * i + 3]
+            for path, name in names:
+                out = self._main[path].index_select(0, from_main)
+                if to_patch.numel():
+                    out.index_copy_(0, to_patch, self._spill[path].index_select(0, from_spill))
+                dtype, trailing = self._schema[path]
+                tensors[name] = out.view(-1).view(TORCH_DTYPES[dtype]).view(shape + trailing)
         return tensors
 
     def nbytes(self, rows: int) -> int:
         return (self._capacity + self._spilled) * sum(self._sizes.values())
+
+    def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Rows of the main table, the places to patch among them, and rows of the spill."""
+        (outside,) = ((rows < 0) | (rows >= self._capacity)).nonzero()
+        within = rows.copy()
+        within[outside] = 0
+        return within, outside, np.maximum(rows[outside] - (self._capacity - 1), 0)
 
     @torch.inference_mode(False)  # or only callers in that mode could write to it
     def _allocate(self, rows: int, path: Path) -> torch.Tensor:

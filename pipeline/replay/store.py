@@ -10,13 +10,13 @@ import torch
 
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID, Part
 from pipeline.data.schema import DTYPE_NAMES, DTYPES, Columns, Leaf, Schema, differences
-from pipeline.data.tree import Path
+from pipeline.data.tree import Path, rename
 from pipeline.replay import links
 from pipeline.replay.device import DeviceTable, Uploader, free_memory
 from pipeline.replay.links import END, FIRST, FRAME, FRAMES, ROW
 from pipeline.replay.memory import Memory, check_room
 from pipeline.replay.priorities import Prioritized, SumTree
-from pipeline.replay.tables import HostTable, Table, row_bytes
+from pipeline.replay.tables import HostTable, Names, Table, row_bytes
 
 #: More counters: whether a change is half done, and the length of the shared `Form`.
 _DIRTY, _FORM, _COUNTERS = range(FRAMES + 1, FRAMES + 4)
@@ -207,9 +207,8 @@ class Store:
 
     @staticmethod
     def read(table: Table, rows: np.ndarray, paths: list[Path]) -> Columns:
-        return {
-            path: x.numpy(force=True) for path, x in table.gather(rows, rows.shape, paths).items()
-        }
+        tensors = table.gather([(rows, rows.shape, [(path, path) for path in paths])])
+        return {path: x.numpy(force=True) for path, x in tensors.items()}
 
     def _commit(self, start: int, count: int, priorities: np.ndarray | None) -> range:
         if self.tree:
@@ -241,7 +240,12 @@ class Store:
             self.frames = self.memory.array((most_frames,), FRAME)
             self.obs, self.columns = self._table(obs, most_frames), self._table(rest, self.capacity)
         self.obs_paths, self.column_paths = list(obs), list(rest)
-        self.recurrent = any(path[0] in ("state", "next_state") for path in rest)
+        #: What a batch gathers, by the rows that it comes from. "row" is the drawn row itself.
+        self.names: dict[str, Names] = {"state": [], "next_state": [], "row": []}
+        for path in rest:
+            self.names.get(str(path[0]), self.names["row"]).append((path, path))
+        for side in ("obs", "next_obs"):
+            self.names[side] = [(path, rename(path, side)) for path in obs]
         self.schema, self.frame_stack = schema, frame_stack
 
     def _table(self, schema: Schema, most: int) -> Table:

@@ -14,6 +14,10 @@ from pipeline.data.tree import Path
 from pipeline.replay.memory import Memory
 
 Tensors = dict[Path, torch.Tensor]
+#: Some of a table's columns, each with the path that it is to have in a batch.
+Names = list[tuple[Path, Path]]
+#: Rows, the leading shape to give them, and their columns. Row -1 is zeros.
+Read = tuple[np.ndarray, tuple[int, ...], Names]
 
 #: Pieces of this size skip the cache on their way into a table, or into a batch that is too large
 #: to stay there.
@@ -29,8 +33,8 @@ class Table(Protocol):
     def write(self, copies: np.ndarray, source: Columns, more: Columns | None = None) -> None:
         """Makes the (to, from) `copies`, from the rows of `source` followed by those of `more`."""
 
-    def gather(self, rows: np.ndarray, shape: tuple[int, ...], paths: list[Path]) -> Tensors:
-        """These rows of some columns, as fresh tensors with this leading shape. Row -1 is zeros."""
+    def gather(self, reads: list[Read]) -> Tensors:
+        """Fresh tensors. The reads come together, so that a device gets their rows in one copy."""
 
     def nbytes(self, rows: int) -> int:
         """The storage held, once this many rows have been used."""
@@ -61,13 +65,14 @@ class HostTable:
                 rest = np.frombuffer(more[path], _BYTE) if more else _NOTHING
                 _scatter(column, size, copies, np.frombuffer(source[path], _BYTE), rest)
 
-    def gather(self, rows: np.ndarray, shape: tuple[int, ...], paths: list[Path]) -> Tensors:
+    def gather(self, reads: list[Read]) -> Tensors:
         tensors = {}
-        for path in paths:
-            column, size, dtype, trailing = self._columns[path]
-            out = block(len(rows) * size)
-            start = _gather(out, column, size, rows)
-            tensors[path] = torch.from_numpy(np.ndarray(shape + trailing, dtype, out, start))
+        for rows, shape, names in reads:
+            for path, name in names:
+                column, size, dtype, trailing = self._columns[path]
+                out = block(len(rows) * size)
+                start = _gather(out, column, size, rows)
+                tensors[name] = torch.from_numpy(np.ndarray(shape + trailing, dtype, out, start))
         return tensors
 
     def nbytes(self, rows: int) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.data.checks import number, whole
 from pipeline.data.schema import Columns, Schema
-from pipeline.data.tree import Path, rename
+from pipeline.data.tree import Path
 from pipeline.replay import walk
 from pipeline.replay.store import Store
 from pipeline.replay.tables import Tensors
@@ -47,7 +47,7 @@ class View:
             window = walk.windows(store.rows, store.ids.start, ids, *self.window, anchor)
             computed |= {("mask",): window >= 0, ("anchor",): anchor}
             shape, flat = window.shape, window.ravel()
-        n, depth = len(flat), store.depth
+        n, depth, names = len(flat), store.depth, store.names
         values, flags = np.empty((2, n), np.float32), np.empty((2, n), np.bool_)
         plan = walk.transitions(
             store.rows, store.frames, flat, depth, self.n_step, self.gamma, values, flags
@@ -58,16 +58,12 @@ class View:
         computed[("terminated",)], computed[("truncated",)] = flags[0], flags[1]
 
         stacked, middle = (*shape, depth) if store.frame_stack else shape, n * (2 + depth)
-        gathered = store.obs.gather(plan[2 * n : middle], stacked, store.obs_paths)
-        for path, tensor in store.obs.gather(plan[middle:], stacked, store.obs_paths).items():
-            gathered[rename(path, "next_obs")] = tensor
-        if not store.recurrent:
-            return gathered | store.columns.gather(plan[:n], shape, store.column_paths), computed
-        for path in store.column_paths:
-            if path[0] == "next_state":  # goes with `next_obs`
-                gathered |= store.columns.gather(plan[n : 2 * n], shape, [path])
-            elif path[0] == "state" and self.window:  # only the first is needed
-                gathered |= store.columns.gather(plan[: n : shape[1]].copy(), ids.shape, [path])
-            else:
-                gathered |= store.columns.gather(plan[:n], shape, [path])
-        return gathered, computed
+        now, after = plan[2 * n : middle], plan[middle:]
+        frames = [(now, stacked, names["obs"]), (after, stacked, names["next_obs"])]
+        rows = [(plan[:n], shape, names["row"])]
+        if names["state"]:  # of a window, only the first is needed
+            starts = plan[: n : shape[1]].copy() if self.window else plan[:n]
+            rows.append((starts, ids.shape, names["state"]))
+        if names["next_state"]:  # goes with `next_obs`
+            rows.append((plan[n : 2 * n], shape, names["next_state"]))
+        return store.obs.gather(frames) | store.columns.gather(rows), computed
