@@ -31,8 +31,8 @@ class Descent(nn.Module):
     ) -> None:
         super().__init__()
         self.lr, self.max_norm, self.eps = lr, max_norm, eps
-        self.inputs = list(parameters)
-        self.weights = flatten(self.inputs)
+        self._inputs = list(parameters)
+        self.weights = flatten(self._inputs)
         self.register_buffer("mean", torch.zeros_like(self.weights))
         self.register_buffer("square", torch.zeros_like(self.weights))
         self.register_buffer("steps", self.weights.new_zeros(()))
@@ -41,7 +41,7 @@ class Descent(nn.Module):
     def step(self) -> None:
         """Uses up every parameter's `grad`."""
         gradients = []
-        for parameter in self.inputs:
+        for parameter in self._inputs:
             assert parameter.grad is not None
             gradients.append(parameter.grad.ravel())
             parameter.grad = None

@@ -36,7 +36,7 @@ class MLP(nn.Sequential):
         """The same as `parameters`, but several times as quick."""
         tensors: list[Any] = []
         for layer in islice(self, 0, None, 2):
-            tensors += layer._parameters.values()
+            tensors += layer.weight, layer.bias
         return tensors
 
 

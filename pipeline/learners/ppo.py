@@ -101,10 +101,10 @@ def _orthogonal(network: MLP, last_gain: float) -> MLP:
 
 def log_probabilities(chunk: pl.Chunk, policy: ActorCritic) -> dict[str, Tensor]:
     """An enricher: one call for the whole chunk is cheaper than a little in every step."""
-    rows = chunk.transitions(columns=["obs", "action"])
+    rows = chunk.transitions(policy.actor.tensors()[0].device, ["obs", "action"])
     steps = chunk.tensors(columns=["valid"])["valid"]
     log_prob, _ = policy.score(policy.actor(policy.encoder(rows["obs"])), rows["action"])
-    return {"log_prob": torch.zeros(steps.shape).masked_scatter(steps, log_prob)}
+    return {"log_prob": torch.zeros(steps.shape).masked_scatter(steps, log_prob.cpu())}
 
 
 class PPO(Learner):

@@ -74,7 +74,7 @@ class Draw:
 
     def log_prob(self) -> Tensor:
         density = -0.5 * (self._noise.square() + math.log(2 * math.pi))
-        return (density - self._log_std - (1 + _EPS - self.action.square()).log()).sum(1)
+        return (density - self._log_std - (1 - self.action.square() + _EPS).log()).sum(1)
 
     def slope(self, of_action: Tensor, of_log_prob: Tensor) -> Tensor:
         """Turns a loss's slopes with respect to those two into that with respect to the outputs."""

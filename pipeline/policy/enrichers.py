@@ -15,6 +15,7 @@ from pipeline.data.part import ACTION, REWARD, TERMINATED, TRUNCATED, VALID, Par
 from pipeline.data.tensors import CPU
 from pipeline.data.tree import rename
 from pipeline.policy.actor import to_tensors
+from pipeline.policy.versions import networks_of
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ def _reward(part: Part, policy: Any) -> np.ndarray:
 
 
 def _device(policy: Any) -> torch.device:
-    if isinstance(policy, torch.nn.Module):
-        for tensor in chain(policy.parameters(), policy.buffers()):
+    for network in networks_of(policy):
+        for tensor in chain(network.parameters(), network.buffers()):
             return tensor.device
     return CPU

@@ -48,7 +48,7 @@ class Snapshotter:
                 f"Only weights and settings are sent to workers, never code, so this "
                 f"{type(policy).__name__} cannot stand in for the run's own {expected}."
             )
-        if stateless and _networks(policy):
+        if stateless and networks_of(policy):
             raise TypeError(
                 "The policy uses a network but has no state_dict, so its weights cannot be sent. "
                 "Make the policy itself an nn.Module."
@@ -68,7 +68,7 @@ class LoadedPolicy:
         self.call, self.enrichments = _private(spec.policy), _private(spec.enrichments)
         self.policy = owner(self.call)
         self.configured: set[str] = set()
-        for network in _networks(self.policy):
+        for network in networks_of(self.policy):
             network.to(self.device).eval()
             add_shortcuts(network)
 
@@ -122,7 +122,7 @@ def _private(code: Any) -> Any:
         return code
 
 
-def _networks(policy: Any) -> list[torch.nn.Module]:
+def networks_of(policy: Any) -> list[torch.nn.Module]:
     """The policy if it is a module, or else the modules that it refers to directly."""
     if isinstance(policy, torch.nn.Module):
         return [policy]

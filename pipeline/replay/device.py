@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from pipeline.data.chunk import Batch, Device
-from pipeline.data.schema import Columns, Schema, as_array
+from pipeline.data.schema import Columns, Schema
 from pipeline.data.tensors import TORCH_DTYPES, usable_device
 from pipeline.data.tree import Path, unflatten
 from pipeline.replay.tables import Read, Tensors, row_bytes
@@ -33,7 +33,7 @@ class Uploader:
     def upload(self, arrays: Sequence[np.ndarray]) -> list[torch.Tensor]:
         """Tensors that share no storage, so that autograd does not tie their edits together."""
         starts = [0, *accumulate(x.nbytes + -x.nbytes % _ALIGNMENT for x in arrays)]
-        if starts[-1] > _STAGING_BYTES:
+        if starts[-1] > _STAGING_BYTES // 2:  # its slot would leave no room for others
             return [torch.tensor(array, device=self.device) for array in arrays]
         staging, cuda, tensors = self._slot(starts[-1]), self.device.type == "cuda", []
         for array, start in zip(arrays, starts, strict=False):
@@ -100,7 +100,7 @@ def free_memory(device: torch.device) -> int:
 def download(tensor: Any) -> Callable[[], Any]:
     """Starts copying a CUDA tensor to the host. The result waits for that copy alone."""
     if not getattr(tensor, "is_cuda", False):
-        kept = as_array(tensor, ("values",)).copy()
+        kept = tensor.detach().clone() if isinstance(tensor, torch.Tensor) else np.array(tensor)
         return lambda: kept
     copy = tensor.detach().to("cpu", non_blocking=True)
     event = torch.cuda.current_stream(tensor.device).record_event()

@@ -70,7 +70,7 @@ class Runner:
         tape.observe(t + 1, self._obs)
         if self._stacks:
             self._push(fresh=tape.columns[CUT][t] | ~tape.columns[VALID][t])
-        if not self._envs.unbroken and type(self._actor) is RecurrentActor:
+        if not self._envs.unbroken and isinstance(self._actor, RecurrentActor):
             self._actor.forget(tape.done(t) | ~tape.columns[VALID][t])
         self.acting += acted - started
         self.stepping += perf_counter() - acted

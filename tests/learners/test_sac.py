@@ -13,7 +13,7 @@ def draw(policy, obs):
     mean, log_std = policy.head(policy.encoder(obs)).chunk(2, 1)
     normal = Normal(mean, log_std.clamp(-5, 2).exp())
     action = (raw := mean + normal.scale * torch.randn_like(mean)).tanh()
-    return action, (normal.log_prob(raw) - (1 + 1e-6 - action**2).log()).sum(1)
+    return action, (normal.log_prob(raw) - (1 - action**2 + 1e-6).log()).sum(1)
 
 
 def values(critics, obs, action):

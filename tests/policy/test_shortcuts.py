@@ -1,5 +1,6 @@
 import copy
 from contextlib import nullcontext
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -32,6 +33,8 @@ CHANGES = {
     "outer hook": lambda net: net.register_forward_pre_hook(lambda _, args: -args[0]),
     "global hook": lambda net: register_module_forward_hook(lambda _, __, out: out + 1),
     "forward": lambda net: setattr(net[4], "forward", torch.neg),
+    "class": lambda net: patch.object(nn.Linear, "forward", lambda own, x: x @ own.weight.T.sign()),
+    "function": lambda net: patch.object(nn.functional, "linear", lambda x, w, b: x @ w.T.sign()),
     "layer": lambda net: net.__setitem__(1, nn.Sigmoid()),
     "longer": lambda net: net[2].append(nn.Tanh()),
     "parameter": lambda net: setattr(net[0], "bias", nn.Parameter(torch.ones(8))),
@@ -49,7 +52,7 @@ def test_a_network_gives_the_same_bits_however_it_is_changed_afterwards(change):
     inputs = [torch.randn(shape) for shape in [(3,), (5, 3), (2, 5, 3)]]
     for net in (plain, short):
         handle = change(net)
-        with handle if hasattr(handle, "remove") else nullcontext(), torch.inference_mode():
+        with handle if hasattr(handle, "__exit__") else nullcontext(), torch.inference_mode():
             outputs.append([net(x) for x in inputs])
     torch.testing.assert_close(*outputs, rtol=0, atol=0)
 
@@ -65,6 +68,17 @@ def test_copies_borrowed_weights_and_gradients_go_their_own_way():
     net[4].register_full_backward_hook(lambda *_: seen.append("backward"))
     net(input=x).sum().backward()
     assert seen == ["backward"]
+
+
+def test_hooks_get_their_arguments_and_compiled_layers_stay_compiled():
+    hooked, compiled, x = network(), network(), torch.randn(5, 3)
+    compiled[4]._compiled_call_impl = torch.zeros_like  # as `compile` would set it
+    add_shortcuts(hooked)
+    add_shortcuts(compiled)
+    hooked.register_forward_pre_hook(lambda _, a, k: ((a[0] * k["by"],), {}), with_kwargs=True)
+    with torch.no_grad():
+        assert torch.equal(hooked(x, by=3), network()(3 * x))
+        assert not compiled(x).any()
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")

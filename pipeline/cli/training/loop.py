@@ -36,6 +36,7 @@ class Training:
         self._task = find_task(env_id)
         torch.set_num_threads(settings.threads)
         torch.manual_seed(settings.seed)
+        torch.backends.cudnn.deterministic = True
         self._learner = LEARNERS[algo](self._task, settings, device)
 
     def run(self, checkpoint_seconds: float) -> dict[str, Any] | None:

@@ -76,7 +76,7 @@ class SingleEnvs(Envs):
                 if spans:
                     try:
                         vectors[spans[e]] = obs
-                    except (TypeError, ValueError):
+                    except (BufferError, TypeError, ValueError):
                         self._put(batch, e, obs)
                 elif type(obs) is ndarray and obs.shape == shape and obs.dtype is dtype:
                     plain[e] = obs  # type: ignore[index]
