@@ -115,56 +115,55 @@ def download(tensor: Any) -> Callable[[], Any]:
 class DeviceTable:
     """Rows of bytes, so that every dtype works. Rows past `capacity` go to a spill that grows.
 
-    The spill's row 0 stays zero, for gathers of row -1.
+    They are first sent to a spare row at the end of the main table, and then set right. The spill's
+    row 0 stays zero, for gathers of row -1.
     """
 
     def __init__(self, schema: Schema, capacity: int, uploader: Uploader) -> None:
         self._schema, self._sizes = schema, row_bytes(schema)
         self._capacity, self._uploader = capacity, uploader
         self._spilled = 1
-        self._main = {path: self._allocate(capacity, path) for path in schema}
+        self._main = {path: self._allocate(capacity + 1, path) for path in schema}
         self._spill = {path: self._allocate(1, path).zero_() for path in schema}
 
     def write(self, copies: np.ndarray, source: Columns, more: Columns | None = None) -> None:
         if not len(copies):
             return
-        self._grow(int(copies[:, 0].max()) - self._capacity + 2)
-        low = copies[:, 0] < self._capacity
+        indices = [copies[:, 1], *self._locate(copies[:, 0])]
+        self._grow(int(indices[-1].max(initial=0)) + 1)
+        chosen, in_main, outside, in_spill = self._uploader.upload_indices(indices)
         paths = [path for path in source if self._sizes.get(path)]
         sources = [np.frombuffer(c[path], np.uint8) for path in paths for c in (source, more) if c]
-        moves = [*copies[low].T, *(copies[~low] - [self._capacity - 1, 0]).T]
-        to_main, from_main, to_spill, from_spill = self._uploader.upload_indices(moves)
         there = self._uploader.upload(sources)
         for i, path in enumerate(paths):
             main = self._main[path]
             rows = torch.cat(there[2 * i : 2 * i + 2]) if more else there[i]
-            rows = rows.view(main.dtype).view(-1, main.shape[1])
-            main.index_copy_(0, to_main, rows.index_select(0, from_main))
-            if len(to_spill):
-                self._spill[path].index_copy_(0, to_spill, rows.index_select(0, from_spill))
+            rows = rows.view(main.dtype).view(-1, main.shape[1]).index_select(0, chosen)
+            main.index_copy_(0, in_main, rows)
+            if outside.numel():
+                self._spill[path].index_copy_(0, in_spill, rows.index_select(0, outside))
 
     def gather(self, reads: list[Read]) -> Tensors:
         indices = [each for rows, _, _ in reads for each in self._locate(rows)]
         there, tensors = self._uploader.upload_indices(indices), {}
         for i, (_, shape, names) in enumerate(reads):
-            from_main, to_patch, from_spill = there[3 * i : 3 * i + 3]
+            in_main, outside, in_spill = there[3 * i : 3 * i + 3]
             for path, name in names:
-                out = self._main[path].index_select(0, from_main)
-                if to_patch.numel():
-                    out.index_copy_(0, to_patch, self._spill[path].index_select(0, from_spill))
+                out = self._main[path].index_select(0, in_main)
+                if outside.numel():
+                    out.index_copy_(0, outside, self._spill[path].index_select(0, in_spill))
                 dtype, trailing = self._schema[path]
                 tensors[name] = out.view(-1).view(TORCH_DTYPES[dtype]).view(shape + trailing)
         return tensors
 
     def nbytes(self, rows: int) -> int:
-        return (self._capacity + self._spilled) * sum(self._sizes.values())
+        return (self._capacity + 1 + self._spilled) * sum(self._sizes.values())
 
     def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Rows of the main table, the places to patch among them, and rows of the spill."""
-        (outside,) = ((rows < 0) | (rows >= self._capacity)).nonzero()
-        within = rows.copy()
-        within[outside] = 0
-        return within, outside, np.maximum(rows[outside] - (self._capacity - 1), 0)
+        """Their rows in the main table, the places of those outside it, and their spill rows."""
+        in_main = np.minimum(rows.view(np.uint64), self._capacity).view(np.int64)  # -1 is large
+        (outside,) = (in_main == self._capacity).nonzero()
+        return in_main, outside, np.maximum(rows[outside] - (self._capacity - 1), 0)
 
     @torch.inference_mode(False)  # or only callers in that mode could write to it
     def _allocate(self, rows: int, path: Path) -> torch.Tensor:
