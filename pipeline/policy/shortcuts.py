@@ -6,6 +6,7 @@ result, so copies of the layer do not inherit it. It remembers nothing about the
 usual way if gradients are on, or if the layer has been hooked or patched.
 """
 
+import weakref
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -22,13 +23,15 @@ _KNOWN = {
 }
 
 
-def add_shortcuts(network: nn.Module) -> None:
-    """Unless some of it has been compiled."""
+def add_shortcuts(network: nn.Module, owner: object) -> None:
+    """They last as long as `owner`. A network with anything compiled in it gets none."""
     if any(layer._compiled_call_impl for layer in network.modules()):
         return
     for layer in network.modules():
         if type(layer) in (Linear, Sequential):
             layer._compiled_call_impl = partial(_shortcut, layer)
+            # That is a cycle, which would keep the weights until the next full collection.
+            weakref.finalize(owner, setattr, layer, "_compiled_call_impl", None)
             unscripted = getattr(layer, "__jit_ignored_attributes__", [])
             vars(layer)["__jit_ignored_attributes__"] = [*unscripted, "_compiled_call_impl"]
 

@@ -70,7 +70,7 @@ class LoadedPolicy:
         self.configured: set[str] = set()
         for network in networks_of(self.policy):
             network.to(self.device).eval()
-            add_shortcuts(network)
+            add_shortcuts(network, self)
 
     @torch.inference_mode()  # the policy may have replaced its buffers while acting
     def load(self, version: int, tensors: torch.Tensor, settings: Settings) -> None:

@@ -1,4 +1,5 @@
 import copy
+import weakref
 from contextlib import nullcontext
 from unittest.mock import patch
 
@@ -8,7 +9,9 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import parametrizations, prune, vector_to_parameters
 
+import pipeline as pl
 from pipeline.policy.shortcuts import add_shortcuts
+from pipeline.policy.versions import LoadedPolicy
 
 
 class Doubled(nn.Linear):
@@ -48,7 +51,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_network_gives_the_same_bits_however_it_is_changed_afterwards(change):
     plain, short, outputs = network(), network(), []
-    add_shortcuts(short)
+    add_shortcuts(short, short)
     inputs = [torch.randn(shape) for shape in [(3,), (5, 3), (2, 5, 3)]]
     for net in (plain, short):
         handle = change(net)
@@ -59,7 +62,7 @@ def test_a_network_gives_the_same_bits_however_it_is_changed_afterwards(change):
 
 def test_copies_borrowed_weights_and_gradients_go_their_own_way():
     net, x, seen = network(), torch.randn(5, 3), []
-    add_shortcuts(net)
+    add_shortcuts(net, net)
     twin = copy.deepcopy(net)
     with torch.no_grad():
         twin[4].bias += 1
@@ -73,8 +76,8 @@ def test_copies_borrowed_weights_and_gradients_go_their_own_way():
 def test_hooks_get_their_arguments_and_compiled_layers_stay_compiled():
     hooked, compiled, x = network(), network(), torch.randn(5, 3)
     compiled[4]._compiled_call_impl = torch.zeros_like  # as `compile` would set it
-    add_shortcuts(hooked)
-    add_shortcuts(compiled)
+    add_shortcuts(hooked, hooked)
+    add_shortcuts(compiled, compiled)
     hooked.register_forward_pre_hook(lambda _, a, k: ((a[0] * k["by"],), {}), with_kwargs=True)
     with torch.no_grad():
         assert torch.equal(hooked(x, by=3), network()(3 * x))
@@ -84,6 +87,15 @@ def test_hooks_get_their_arguments_and_compiled_layers_stay_compiled():
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 def test_a_network_can_still_be_scripted():
     net, x = nn.Sequential(nn.Linear(3, 8), nn.Tanh()), torch.randn(5, 3)
-    add_shortcuts(net)
+    add_shortcuts(net, net)
     with torch.no_grad():
         assert torch.equal(torch.jit.script(net)(x), net(x))
+
+
+def test_a_workers_copy_has_shortcuts_and_is_freed_as_soon_as_it_is_dropped():
+    spec = pl.Spec("CartPole-v1", network())
+    loaded = LoadedPolicy(spec)
+    assert loaded.policy[0]._compiled_call_impl and not spec.policy[0]._compiled_call_impl
+    weight = weakref.ref(loaded.policy[0].weight)
+    del loaded
+    assert weight() is None
