@@ -68,6 +68,23 @@ def test_bad_answers_are_counted_and_harm_no_one_else():
     assert table.ledger.refused == 5
 
 
+def test_a_learner_that_has_left_still_stops_everyone():
+    table = Table()
+    table.join("a")
+    table.ledger.lose("learner")
+    assert kinds(table.ledger.receive("learner", m.Stop())) == [("a", "Stop")]
+    assert table.ledger.stopped
+
+
+def test_only_the_latest_learner_may_stop_a_run():
+    table = Table()
+    table.join("a")
+    table.join("successor", "learner", claim=1)
+    assert table.ledger.receive("learner", m.Stop()) == []
+    assert "may not send Stop" in table.ledger.receive("a", m.Stop())[0].message.reason
+    assert not table.ledger.stopped
+
+
 def test_the_collector_imports_no_torch():
     code = "import sys, pipeline as pl; pl.Collector; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
