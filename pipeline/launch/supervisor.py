@@ -48,8 +48,7 @@ class Supervisor:
         try:
             for post, restarts in self._orders.posts.items():
                 if post.role != "collector":
-                    importlib.import_module(f"pipeline.{post.role}.{post.role}")
-                    gc.freeze()  # or collections would copy the shared pages, in every child
+                    _preload(f"pipeline.{post.role}.{post.role}")
                 self._parent.send(Event("started", post, self._start(post, restarts)))
             # A fork of the parent can hold its end of the pipe open, so check its pid as well.
             while os.getppid() == self._parent_pid and not self._parent.poll():
@@ -128,6 +127,13 @@ class Supervisor:
                 remove_dead_socket(path)
         if self._orders.directory:
             shutil.rmtree(self._orders.directory, ignore_errors=True)
+
+
+def _preload(module: str) -> None:
+    gc.disable()  # looking for garbage would be a fifth of the time that importing torch takes
+    importlib.import_module(module)
+    gc.freeze()  # or collections would copy the shared pages, in every child
+    gc.enable()
 
 
 def _signal_name(number: int) -> str:
