@@ -4,9 +4,9 @@ At these sizes, autograd's bookkeeping takes as long as the arithmetic. A learne
 loss's slope can do without it: see `trace`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import islice, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ class MLP(nn.Sequential):
     def forward(self, input: Tensor) -> Any:
         if torch.is_grad_enabled():
             return super().forward(input)
-        return _activations(input, self.tensors(), self.tanh)[-1]
+        return _forward(self, input).values[-1]
 
     def tensors(self) -> list[Tensor]:
         """The same as `parameters`, but several times as quick."""
@@ -46,26 +46,24 @@ def trace(x: Tensor, *networks: MLP) -> tuple[list[Tensor], Callable[..., None]]
     The pass takes a loss's slope with respect to each output, and sets every parameter's `grad`.
     If `x` was made with autograd, that takes over from there.
     """
-    tensors = [network.tensors() for network in networks]
-    values = [_activations(x, own, net.tanh) for net, own in zip(networks, tensors, strict=True)]
+    passes = [_forward(network, x) for network in networks]
 
     def backward(*slopes: Tensor) -> None:
         onward = []
-        for network, own, inputs, slope in zip(networks, tensors, values, slopes, strict=True):
-            for i in reversed(range(1, len(own) // 2)):
-                own[2 * i].grad, own[2 * i + 1].grad = (
-                    _linear(slope.t(), inputs[i].t()),
-                    slope.sum(0),
-                )
-                slope = _back(slope, own[2 * i], inputs[i], network.tanh)
+        for (tensors, values, tanh), slope in zip(passes, slopes, strict=True):
+            for i in reversed(range(1, len(tensors) // 2)):
+                weight, bias = tensors[2 * i : 2 * i + 2]
+                weight.grad, bias.grad = _linear(slope.t(), values[i].t()), slope.sum(0)
+                slope = _back(slope, weight, values[i], tanh)
+            weight, bias = tensors[:2]
             # The first layer is narrow, which makes the transpose quicker.
-            own[0].grad, own[1].grad = x.t().mm(slope).t(), slope.sum(0)
+            weight.grad, bias.grad = x.t().mm(slope).t(), slope.sum(0)
             if x.requires_grad:
-                onward.append(slope.mm(own[0]))
+                onward.append(slope.mm(weight))
         if onward:
             torch.autograd.backward([x] * len(onward), onward)
 
-    return [own[-1] for own in values], backward
+    return [each.values[-1] for each in passes], backward
 
 
 def lowest(x: Tensor, *networks: MLP) -> tuple[Tensor, Tensor]:
@@ -73,21 +71,27 @@ def lowest(x: Tensor, *networks: MLP) -> tuple[Tensor, Tensor]:
 
     A row goes back through that network alone. Call it in inference mode.
     """
-    tensors = [network.tensors() for network in networks]
-    values = [_activations(x, own, net.tanh) for net, own in zip(networks, tensors, strict=True)]
-    (least, chosen), of_x = torch.cat([own[-1] for own in values], 1).min(1), torch.empty_like(x)
-    for k, (network, own, inputs) in enumerate(zip(networks, tensors, values, strict=True)):
+    passes, of_x = [_forward(network, x) for network in networks], torch.empty_like(x)
+    least, chosen = torch.cat([each.values[-1] for each in passes], 1).min(1)
+    for k, (tensors, values, tanh) in enumerate(passes):
         rows = (chosen == k).nonzero().squeeze(1)
         slope = x.new_ones(len(rows), 1)
-        for i in reversed(range(1, len(own) // 2)):
-            slope = _back(slope, own[2 * i], inputs[i].index_select(0, rows), network.tanh)
-        of_x.index_copy_(0, rows, slope.mm(own[0]))
+        for i in reversed(range(1, len(tensors) // 2)):
+            slope = _back(slope, tensors[2 * i], values[i].index_select(0, rows), tanh)
+        of_x.index_copy_(0, rows, slope.mm(tensors[0]))
     return least, of_x
 
 
-def _activations(x: Tensor, tensors: Sequence[Tensor], tanh: bool) -> list[Tensor]:
-    """The input of each layer, and then the output of the last."""
-    values = [x]
+class _Pass(NamedTuple):
+    #: The weight and the bias of each layer.
+    tensors: list[Tensor]
+    #: The input of each layer, and then the output of the last.
+    values: list[Tensor]
+    tanh: bool
+
+
+def _forward(network: MLP, x: Tensor) -> _Pass:
+    tensors, values, tanh = network.tensors(), [x], network.tanh
     for i in range(0, len(tensors), 2):
         if i and tanh:
             _tanh_(x)
@@ -95,7 +99,7 @@ def _activations(x: Tensor, tensors: Sequence[Tensor], tanh: bool) -> list[Tenso
             x.relu_()
         x = _linear(x, tensors[i], tensors[i + 1])
         values.append(x)
-    return values
+    return _Pass(tensors, values, tanh)
 
 
 def _back(slope: Tensor, weight: Tensor, x: Tensor, tanh: bool) -> Any:

@@ -107,7 +107,7 @@ def _bulk(
     """Each bulk column's name in the file, its path and table, and its rows in pieces."""
     assert store.schema is not None
     for i, (path, size) in enumerate(row_bytes(store.schema).items()):
-        if path in store.obs_paths or path in store.column_paths:
+        if path[0] == "obs" or path in store.column_paths:
             table, rows = (store.obs, frames) if path[0] == "obs" else (store.columns, slots)
             step = max(1, _PIECE_BYTES // max(1, size))
             yield f"column{i}", path, table, [rows[k : k + step] for k in range(0, len(rows), step)]

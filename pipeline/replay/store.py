@@ -239,7 +239,7 @@ class Store:
         with self.memory.all_or_nothing():
             self.frames = self.memory.array((most_frames,), FRAME)
             self.obs, self.columns = self._table(obs, most_frames), self._table(rest, self.capacity)
-        self.obs_paths, self.column_paths = list(obs), list(rest)
+        self.column_paths = list(rest)
         #: What a batch gathers, by the rows that it comes from. "row" is the drawn row itself.
         self.names: dict[str, Names] = {"state": [], "next_state": [], "row": []}
         for path in rest:

@@ -30,6 +30,19 @@ def test_gae_in_a_pipeline_equals_gae_of_the_delivered_rows():
     torch.testing.assert_close((rows["advantage"], rows["value_target"]), expected)
 
 
+def test_gae_finds_the_device_of_a_policy_that_is_not_a_module(device):
+    class Holder:
+        def __init__(self):
+            self.critic = nn.Linear(1, 1, device=device).requires_grad_(False)
+            self.critic.weight.fill_(1), self.critic.bias.zero_()
+
+        def value(self, obs):
+            return self.critic(obs[:, None])
+
+    added = pl.GAE(0.5, 0)(episode([1, 1]), Holder())
+    assert added["value_target"][:, 0].tolist() == [1.5, 2]
+
+
 class Q(nn.Module):
     def q_values(self, obs):
         return torch.stack([obs * 2, 1 - obs, obs * 0, obs * 0, obs * 0], 1)
