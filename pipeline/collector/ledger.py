@@ -72,8 +72,6 @@ class Ledger:
         self._idle: deque[Member] = deque()
         self._enriching: dict[Member, tuple[int, _Entry]] = {}
         self._serials = count()
-        #: The latest learner. It leaves as it says to stop, so it may be lost before that is read.
-        self._may_stop: Peer = None
         self._forget_run()
 
     def _forget_run(self) -> None:
@@ -84,13 +82,12 @@ class Ledger:
         self._figures: dict[str, Any] = {}
 
     def receive(self, peer: Peer, message: m.Message, body: Body = ()) -> list[Send]:
+        if self.stopped:
+            return [Send(peer, m.Stop())] if isinstance(message, m.Hello) else []
         member = self.members.by_peer.get(peer)
         try:
             if isinstance(message, m.Hello):
                 self._on_hello(peer, message)
-            elif isinstance(message, m.Stop) and peer == self._may_stop:
-                self.stopped = True
-                self._out += [Send(other, message) for other in self.members.by_peer]
             elif member is None:
                 self.refused += 1  # probably queued for an earlier collector; a hello will follow
             else:
@@ -123,6 +120,9 @@ class Ledger:
                 self._figures = report.figures
             case "observer", m.Report():
                 self._out.append(Send(member.peer, m.Report(self._status())))
+            case "learner", m.Stop():
+                self.stopped = True
+                self._out += [Send(peer, message) for peer in self.members.by_peer]
             case role, _:
                 raise BadMessage(f"A {role} may not send {type(message).__name__}.")
 
@@ -141,7 +141,7 @@ class Ledger:
         self.members.add(member)
         self._out.append(Send(peer, m.Welcome(hello.attempt, member.slot)))
         if hello.role == "learner":
-            self._schema, self._may_stop = schema, peer
+            self._schema = schema
         elif hello.role == "enricher":
             self._idle.append(member)
         elif hello.role == "worker":

@@ -28,6 +28,7 @@ class Members:
         self.by_peer: dict[Peer, Member] = {}
         self.learner: Member | None = None
         self.workers: list[Member | None] = [None] * terms["workers"]
+        self._awaited = set(range(terms["workers"]))  # the spec's slots that no one has held yet
 
     def seat(self, peer: Peer, hello: Hello) -> tuple[Member, Member | None]:
         """A place for a newcomer, and whoever must leave it first. Raises `Refused` if none."""
@@ -65,15 +66,20 @@ class Members:
     def worker(self, slot: int) -> Member | None:
         return self.workers[slot] if slot < len(self.workers) else None
 
+    def only_observers(self) -> bool:
+        return all(member.hello.role == "observer" for member in self.by_peer.values())
+
     def roster(self) -> Roster:
         pids = tuple(worker.hello.pid if worker else None for worker in self.workers)
-        return Roster(pids, sum(m.hello.role == "enricher" for m in self.by_peer.values()))
+        left = tuple(i for i, pid in enumerate(pids) if pid is None and i not in self._awaited)
+        return Roster(pids, sum(m.hello.role == "enricher" for m in self.by_peer.values()), left)
 
     def _place(self, member: Member, holder: Member | None) -> None:
         if member.hello.role == "learner":
             self.learner = holder
         elif member.hello.role == "worker":
             self.workers[member.slot] = holder
+            self._awaited.discard(member.slot)
 
     def _slot(self, hello: Hello) -> int:
         limit = len(self.workers) if self._terms["order"] == "strict" else MAX_WORKERS

@@ -16,7 +16,7 @@ from pipeline.data.errors import BadMessage
 from pipeline.wire import codec, sockets
 from pipeline.wire.component import Component
 from pipeline.wire.keys import key_pair, shared_secret
-from pipeline.wire.messages import Ping, Refusal
+from pipeline.wire.messages import Hello, Ping, Refusal
 
 log = logging.getLogger("pipeline")
 
@@ -98,12 +98,16 @@ class _Server:
                 return
             sender, *frames = sockets.receive(self._socket)
             try:
-                sends = self._ledger.receive(sender, *codec.decode(frames))
+                message, body = codec.decode(frames)
             except BadMessage as error:
-                sends = self._ledger.refuse(sender, str(error))
-            self._perform(sends)
-            if self._ledger.stopped:
-                self._done.set_result(None)
+                self._perform(self._ledger.refuse(sender, str(error)))
+                continue
+            if isinstance(message, Hello) and message.role == "learner":
+                self._probe(learner_too=True)  # one that has gone must not keep its successor out
+            running = not self._ledger.stopped
+            self._perform(self._ledger.receive(sender, message, body))
+            if running and self._ledger.stopped:
+                self._loop.call_soon(self._see_off)
         self._loop.call_soon(self._drain)
 
     def _perform(self, sends: list[Send]) -> None:
@@ -122,6 +126,23 @@ class _Server:
                     raise
                 sends += self._ledger.lose(peer)
 
+    def _see_off(self) -> None:
+        """Waits for everyone to leave. A stop may be queued behind weights on a slow link."""
+        if self._done.done():
+            return
+        self._probe(learner_too=True)
+        if self._ledger.members.only_observers():
+            self._done.set_result(None)
+        else:
+            self._loop.call_later(0.1, self._see_off)
+            self._drain()
+
+    def _probe(self, learner_too: bool) -> None:
+        """Finds out who has gone. A stalled learner reads nothing, so pings would pile up there."""
+        members = self._ledger.members
+        spared = None if learner_too else members.learner
+        self._perform([Send(p, Ping()) for p, m in members.by_peer.items() if m is not spared])
+
     def _on_events(self) -> None:
         for event in sockets.events(self._monitor):
             if event == zmq.EVENT_DISCONNECTED and not self._sweep_due:
@@ -138,8 +159,5 @@ class _Server:
         if again:
             self._sweep_due = False
             self._loop.call_later(0.3, self._sweep, False)
-        members = self._ledger.members
-        self._perform(
-            [Send(p, Ping()) for p, m in members.by_peer.items() if m is not members.learner]
-        )
+        self._probe(learner_too=False)
         self._drain()

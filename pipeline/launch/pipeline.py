@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from typing import Any, Literal
@@ -66,7 +66,7 @@ class Pipeline(Stream):
         posts = [Post("worker", i) for i in range(spec.workers)]
         posts += [Post("enricher", i) for i in range(parcel.terms["enrichers"])]
 
-        crew, directory = _LaunchedCrew(spec), None
+        crew, directory = _LaunchedCrew(spec, launcher == "local"), None
         with ExitStack() as on_failure:
             on_failure.callback(crew.close)
             if launcher == "ray":
@@ -96,8 +96,9 @@ class _LaunchedCrew(Crew):
 
     standing = False
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, local: bool) -> None:
         super().__init__(spec)
+        self._local = local
         self.closing = ExitStack()
 
     def on_event(self, event: Event) -> None:
@@ -113,6 +114,11 @@ class _LaunchedCrew(Crew):
 
     def excused(self) -> list[int]:
         return []
+
+    def check_vacancies(self, awaited: Iterable[int]) -> None:
+        """A local worker is replaced at once, so one that seems absent is too busy to rejoin."""
+        if not self._local:
+            super().check_vacancies(awaited)
 
     def close(self) -> None:
         self.closing.close()

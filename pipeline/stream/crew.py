@@ -46,7 +46,7 @@ class Crew:
 
     def excused(self) -> list[int]:
         """The workers that a rollout does not wait for: in arrival order, those that have left."""
-        return list(self._vacant_since) if self.spec.order == "arrival" else []
+        return [*self._vacant_since, *self.roster.left] if self.spec.order == "arrival" else []
 
     def check_vacancies(self, awaited: Iterable[int]) -> None:
         """In strict order nothing can pass a vacant slot, so one that lasts is an error."""

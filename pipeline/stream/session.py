@@ -22,7 +22,7 @@ from pipeline.wire import segments
 from pipeline.wire.codec import Body
 from pipeline.wire.layout import chunk_schema, full_layout
 from pipeline.wire.link import PATIENCE, Link, new_token
-from pipeline.wire.messages import VIDEO, Answer, Message, Roster, Stop, Weights, Welcome
+from pipeline.wire.messages import VIDEO, Answer, Message, Roster, Weights, Welcome
 from pipeline.wire.parts import read_part
 
 log = logging.getLogger("pipeline")
@@ -117,9 +117,9 @@ class Session:
         self._ended = partial(RuntimeError, "The stream is closed.")
         with self._lock:
             try:
-                if dismissing := self.finished and self.crew.standing:
-                    self._link.send(Stop())
-                self._link.close(linger=2 if dismissing else 0)
+                with self._link:
+                    if self.finished and self.crew.standing:
+                        self._link.stop_run()
                 self.tickets.drop()
                 self._segments.close()
             finally:

@@ -5,6 +5,7 @@ import os
 import secrets
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import zmq
@@ -20,6 +21,7 @@ log = logging.getLogger("pipeline")
 #: Seconds after which a wait says whom it is waiting for.
 PATIENCE = 10.0
 _WATCHED = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | sockets.HANDSHAKE_FAILED
+_ABSENCE = 2.0
 _FAILURES = 5  # one failed handshake may be a collector that was just dying
 
 
@@ -58,9 +60,11 @@ class Link:
 
     def receive(self) -> Iterator[tuple[Message, Body]]:
         """The messages that have arrived. Raises `Refused` if the collector turns us away."""
-        for event in sockets.events(self._monitor):
-            self._on_event(event)
-        while sockets.readable(self._socket):
+        while True:
+            for event in sockets.events(self._monitor):  # each time: a ticket can take minutes
+                self._on_event(event)
+            if not sockets.readable(self._socket):
+                return
             try:
                 message, body = codec.decode(sockets.receive(self._socket, self._copy))
             except BadMessage as error:
@@ -109,8 +113,23 @@ class Link:
         self._socket.close(0)
         self._connect()
 
-    def close(self, linger: float = 0) -> None:
-        self._context.destroy(linger=round(linger * 1000))
+    def stop_run(self) -> None:
+        """Says to stop, on each new connection, until the collector says so too or stays away."""
+        self.send(Stop())
+        heard = time.monotonic()
+        with suppress(Refused):  # then the run is another learner's
+            while time.monotonic() - heard < _ABSENCE:
+                self.wait(0.1)
+                for message, _ in self.receive():
+                    if isinstance(message, Stop):
+                        return
+                    if isinstance(message, Welcome):
+                        self.send(Stop())
+                heard = time.monotonic() if self.welcomed else heard
+            log.warning("No collector at %s heard that the stream has ended.", self.endpoint)
+
+    def close(self) -> None:
+        self._context.destroy(linger=0)
 
     def _connect(self) -> None:
         self.welcomed = False
@@ -134,5 +153,6 @@ class Link:
             if never_worked or event & sockets.KEY_REJECTED:
                 raise Refused(
                     f"The handshake with {self.endpoint} failed: the two sides have different "
-                    "keys, or only one is insecure. Set the same PIPELINE_KEY on both."
+                    "keys, or only one is insecure. Set the same PIPELINE_KEY on both. If that is "
+                    "a tunnel or a proxy, start the collector behind it first."
                 )

@@ -60,7 +60,7 @@ class Ping(_Message):
 
 
 class Stop(_Message):
-    """The stream has reached its `total_steps`, and everyone exits."""
+    """The stream has reached its `total_steps`, and everyone exits. The learner gets it back."""
 
 
 class Weights(_Message):
@@ -163,6 +163,8 @@ class Roster(_Message):
 
     workers: tuple[Count | None, ...]
     enrichers: Count
+    #: The vacant slots, other than those whose first worker has yet to come.
+    left: tuple[Count, ...] = ()
 
 
 class Report(_Message):

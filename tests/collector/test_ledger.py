@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pipeline as pl
+from pipeline.stream.crew import Crew
 from pipeline.wire import messages as m
 from tests.collector.simulation import LAYOUT
 from tests.collector.table import Table
@@ -68,21 +70,14 @@ def test_bad_answers_are_counted_and_harm_no_one_else():
     assert table.ledger.refused == 5
 
 
-def test_a_learner_that_has_left_still_stops_everyone():
-    table = Table()
-    table.join("a")
-    table.ledger.lose("learner")
-    assert kinds(table.ledger.receive("learner", m.Stop())) == [("a", "Stop")]
-    assert table.ledger.stopped
-
-
-def test_only_the_latest_learner_may_stop_a_run():
-    table = Table()
-    table.join("a")
-    table.join("successor", "learner", claim=1)
-    assert table.ledger.receive("learner", m.Stop()) == []
-    assert "may not send Stop" in table.ledger.receive("a", m.Stop())[0].message.reason
-    assert not table.ledger.stopped
+def test_a_new_learner_hears_which_workers_have_left_and_are_not_yet_to_come():
+    table = Table(workers=3, order="arrival")
+    table.join("a"), table.join("b"), table.join("extra", slot=4)
+    table.ledger.lose("a")
+    roster = table.join("successor", "learner", claim=1)[-1].message
+    crew = Crew(pl.Spec("Toy", workers=3, order="arrival"))
+    crew.update(roster)
+    assert crew.excused() == [0, 3]
 
 
 def test_the_collector_imports_no_torch():

@@ -52,6 +52,16 @@ def test_on_error_restart_carries_on_with_fresh_seeds(caplog):
     assert "KeyError" in caplog.text
 
 
+def test_a_worker_too_busy_to_rejoin_a_new_collector_is_not_given_up():
+    slow = partial(Counter, on_step=lambda env: time.sleep(2 * (env.total == 1)))
+    with pl.Pipeline(slow, workers=1, envs_per_worker=1, horizon=1, vacancy_timeout=0.1) as pipe:
+        trail = Trail()
+        trail.check(next(pipe))
+        family(pipe)[1].kill()
+        trail.check(next(pipe))
+        assert (len(trail.lives[0]), pipe.stats().restarts) == (1, 1)
+
+
 @pytest.mark.parametrize("how", ["raise", "exit"])
 def test_restarts_are_not_endless(how, tmp_path):
     def crash(env):
