@@ -21,7 +21,7 @@ log = logging.getLogger("pipeline")
 #: Seconds after which a wait says whom it is waiting for.
 PATIENCE = 10.0
 _WATCHED = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | sockets.HANDSHAKE_FAILED
-_ABSENCE = 2.0
+_ABSENCE = 2.0  # seconds without a collector, after which a stop is given up
 _FAILURES = 5  # one failed handshake may be a collector that was just dying
 
 
