@@ -37,7 +37,7 @@ class Spec:
         max_restarts: How often each process is restarted before the stream ends in an error.
         on_error: Whether an exception in user code ends the stream or restarts its worker.
         step_timeout: Seconds allowed for one call to an environment. None allows any time.
-        vacancy_timeout: Seconds to wait for a lost worker to be replaced, unless it is local.
+        vacancy_timeout: Seconds to wait for a lost worker to be replaced, on Ray or with `connect`.
         policy_device: Where workers and enrichers run the policy.
     """
 
