@@ -6,6 +6,7 @@ import os
 import time
 import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from itertools import count
 from pathlib import Path
@@ -40,6 +41,17 @@ class Buffer(Protocol):
     def __len__(self) -> int: ...
 
 
+@dataclass
+class _Debt:
+    """Rows that `batches` has yet to draw from a buffer. Whole ones are apart, for speed."""
+
+    rows: int = 0
+    fraction: Fraction = Fraction()
+
+    def add(self, rows: Fraction) -> None:
+        self.rows, self.fraction = divmod(self.rows + self.fraction + rows, 1)
+
+
 def connect(spec: Spec, endpoint: str, *, insecure: bool = False) -> "Stream":
     """Becomes the learner of the collector at `endpoint`, which need not be running yet.
 
@@ -67,8 +79,7 @@ class Stream:
         self._feed = Feed(self._session, first)
         self._evaluations = count()
         self._evaluated_versions = count(-1, -1)  # negative, so they take no published number
-        #: Rows that `batches` has yet to draw from each buffer.
-        self._owed: weakref.WeakKeyDictionary[Buffer, Fraction] = weakref.WeakKeyDictionary()
+        self._debts: weakref.WeakKeyDictionary[Buffer, _Debt] = weakref.WeakKeyDictionary()
 
     def __enter__(self) -> Self:
         return self
@@ -141,17 +152,17 @@ class Stream:
             )
 
         def feed_and_sample() -> Iterator[Batch]:
-            missing = max(0, least - len(buffer))
+            missing, debt = max(0, least - len(buffer)), self._debts.setdefault(buffer, _Debt())
             while True:
-                while not missing and (owed := self._owed.get(buffer, Fraction())) >= batch_size:
-                    self._owed[buffer] = owed - batch_size
+                while not missing and debt.rows >= batch_size:
+                    debt.rows -= batch_size
                     yield buffer.sample(batch_size)
                 if self._feed.ended:
                     if missing:
                         log.warning("The stream ended %d rows short of min_size.", missing)
                     return
                 added = len(self._next_into(buffer))
-                self._owed[buffer] = self._owed.get(buffer, 0) + ratio * max(0, added - missing)
+                debt.add(ratio * max(0, added - missing))
                 missing = max(0, missing - added)
 
         return feed_and_sample()
