@@ -30,7 +30,7 @@ os.register_at_fork(after_in_child=_pinned.clear)
 def upload(pieces: Sequence[np.ndarray], device: torch.device) -> torch.Tensor:
     """The pieces' rows, one after another. On the host, a single piece is not copied.
 
-    They may be changed once this returns, unless they are pinned: see `finish_reading`.
+    They may be changed once this returns, unless they are pinned: see `reads_of`.
     """
     first, cuda = pieces[0], device.type == "cuda"
     if cuda and sum([piece.nbytes for piece in pieces]) <= _QUEUED_BYTES:
@@ -107,18 +107,18 @@ def pin(memory: np.ndarray) -> None:
     _pinned[address] = memory  # again, in case a signal handler has unpinned it meanwhile
 
 
-def finish_reading(memory: np.ndarray) -> None:
-    """Waits until no upload reads it."""
-    if _pinned and memory.ctypes.data in _pinned:
-        for lane in list(_lanes.values()):
-            lane.record_event().synchronize()
+def reads_of(memory: np.ndarray) -> list[torch.cuda.Event]:
+    """Once these have passed, no upload that has been started reads it."""
+    pinned = _pinned and memory.ctypes.data in _pinned
+    return [lane.record_event() for lane in list(_lanes.values())] if pinned else []
 
 
 def unpin(memory: np.ndarray) -> None:
     if _pinned and (address := memory.ctypes.data) in _pinned:
         # If CUDA has failed, it reads nothing any more, and the user has had the error.
         with suppress(RuntimeError), torch.cuda.device(device := next(iter(_lanes))):
-            finish_reading(memory)
+            for event in reads_of(memory):
+                event.synchronize()
             if int(torch.cuda.cudart().cudaHostUnregister(address)):
                 _forget_error(device)
         _pinned.pop(address, None)

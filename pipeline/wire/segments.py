@@ -99,6 +99,7 @@ class Reader:
         #: A finalizer could release segments sooner, but it would swallow a Ctrl-C.
         self._viewed: dict[int, tuple[np.ndarray, object]] = {}
         self._dropped: list[object] = []
+        self._uploading: list[tuple[np.ndarray, list[torch.cuda.Event]]] = []
         _readers.add(self)
 
     def open(self, handle: Handle, run: int, worker: int, keep: bool) -> Columns | None:
@@ -135,10 +136,21 @@ class Reader:
         return views(handle.layout, memory)
 
     def release(self) -> None:
-        """Lets workers reuse the segments that are no longer viewed."""
+        """Lets workers reuse the segments that are no longer viewed.
+
+        One that a GPU may be reading is left for the next call, by when there is rarely a wait.
+        """
+        while self._uploading:
+            memory, reads = self._uploading.pop()
+            for event in reads:
+                event.synchronize()
+            _views(memory)[0] -= 1
         while self._dropped:
-            if viewed := self._viewed.pop(id(self._dropped.pop()), None):
-                transfer.finish_reading(viewed[0])
+            if not (viewed := self._viewed.pop(id(self._dropped.pop()), None)):
+                continue
+            if reads := transfer.reads_of(viewed[0]):
+                self._uploading.append((viewed[0], reads))
+            else:
                 _views(viewed[0])[0] -= 1
 
     def close(self) -> None:
@@ -146,6 +158,7 @@ class Reader:
             for memory in mapped.values():
                 transfer.unpin(memory)
         self._mapped.clear()
+        self._uploading.clear()
         self._viewed.clear()
 
 

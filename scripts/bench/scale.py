@@ -167,7 +167,7 @@ def main() -> None:
     rows = [collector_alone(*case, seconds=0.2 if quick else 4) for case in cases]
     header = ["Workers", "Chunk bytes", "Chunks/s", "GB/s", "Its CPU µs per chunk"]
     show("The collector alone", header, rows)
-    large_model(*((1, 4) if quick else (100, 40)))
+    large_model(*((1, 4) if quick else (100, 120)))
     start_up(1 if quick else 5)
 
 
