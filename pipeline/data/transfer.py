@@ -1,6 +1,7 @@
 """Copies between the host and a device. On CUDA, none waits for the work that is queued there."""
 
 import ctypes
+import math
 import mmap
 import os
 from collections.abc import Callable, Sequence
@@ -10,13 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.data.blocks import aligned
-from pipeline.data.schema import Columns
+from pipeline.data.blocks import LINE, aligned, block
+from pipeline.data.schema import Columns, Leaf
 from pipeline.data.tensors import TORCH_DTYPES
 from pipeline.data.tree import Path
 
 #: CUDA queues a copy of up to this size. For a larger one, it waits until the stream is idle.
 _QUEUED_BYTES = 2**16
+#: torch never gives pinned memory back, so it is not used for what is probably a one-off.
+_LARGEST_STAGED = 2**27
 _FOR_ALL_GPUS = 1  # cudaHostRegisterPortable
 #: By GPU, a stream that has nothing but large uploads.
 _lanes: dict[torch.device, torch.cuda.Stream] = {}
@@ -36,20 +39,41 @@ def upload(pieces: Sequence[np.ndarray], device: torch.device) -> torch.Tensor:
     if cuda and sum([piece.nbytes for piece in pieces]) <= _QUEUED_BYTES:
         # Even one piece is copied: if it were pinned, the GPU would read it only after its queue.
         return torch.from_numpy(np.concatenate(pieces)).to(device, non_blocking=True)
-    lengths = list(map(len, pieces))
-    shape = (sum(lengths), *first.shape[1:])
-    if not cuda:
-        if len(pieces) > 1:
-            first = np.concatenate(pieces, out=aligned(shape, first.dtype))
-        return torch.from_numpy(first).to(device)
+    if cuda:
+        return _through_lane(list(map(torch.from_numpy, pieces)), device)
+    if len(pieces) > 1:
+        shape = (sum(map(len, pieces)), *first.shape[1:])
+        first = np.concatenate(pieces, out=aligned(shape, first.dtype))
+    return torch.from_numpy(first).to(device)
 
-    stream = torch.cuda.current_stream(device)
+
+def upload_made(
+    leaf: Leaf, make: Callable[[np.ndarray], int], device: torch.device
+) -> torch.Tensor:
+    """An array that `make` writes into a `block`, and says the start of.
+
+    For a GPU, the block is one that it reads in place.
+    """
+    size = math.prod(leaf.shape) * leaf.dtype.itemsize
+    if device.type == "cuda" and _QUEUED_BYTES < size < _LARGEST_STAGED:
+        staged = torch.empty(size + LINE, dtype=torch.uint8, device="cpu", pin_memory=True)
+        start = make(staged.numpy())
+        there = _through_lane([staged[start : start + size]], device)
+        return there.view(TORCH_DTYPES[leaf.dtype]).view(leaf.shape)
+    start = make(memory := block(size))
+    return upload([np.ndarray(leaf.shape, leaf.dtype, memory, start)], device)
+
+
+def _through_lane(pieces: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    first, lengths = pieces[0], [piece.shape[0] for piece in pieces]
+    stream = torch.cuda.current_stream(device.index)
     if stream.device not in _lanes:
         _lanes[stream.device] = torch.cuda.Stream(stream.device)
     with torch.cuda.stream(lane := _lanes[stream.device]):
-        rows = torch.empty(shape, dtype=TORCH_DTYPES[first.dtype], device=stream.device)
+        rows = first.new_empty((sum(lengths), *first.shape[1:]), device=stream.device)
         for place, piece in zip(rows.split_with_sizes(lengths), pieces, strict=True):
-            place.copy_(torch.from_numpy(piece), non_blocking=True)
+            if piece.numel():
+                place.copy_(piece, non_blocking=True)
     stream.wait_stream(lane)
     rows.record_stream(stream)
     return rows

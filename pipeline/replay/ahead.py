@@ -41,7 +41,7 @@ class Ahead:
         self._given += 1
         if self._ready:
             return self._ready.pop()
-        if wanted > 1 and (count := min(wanted, at_once(n, self._row_bytes, device))) > 1:
+        if wanted > 1 and (count := min(wanted, self._most(n, device))) > 1:
             self._drawn_in = self._now(device)
             self._ready = split(draw(n * count, device), n)[::-1]
             return self._ready.pop()
@@ -55,7 +55,11 @@ class Ahead:
             self._ready = []
             self._drawn_in[0].bit_generator.advance(-len(unused) * self._n)
 
+    def _most(self, n: int, device: torch.device) -> int:
+        """Rows that pass through the host go at its pace, and a GPU should not wait for many."""
+        return at_once(n, self._row_bytes, device if device == self._store.device else CPU)
+
     def _now(self, device: torch.device) -> tuple:
         """What else a sample depends on. A shared buffer has a generator for each process."""
-        stream = device != CPU and device.type == "cuda" and torch.cuda.current_stream(device)
+        stream = device != CPU and device.type == "cuda" and torch.cuda.current_stream(device.index)
         return self._shards.rng, device, stream, torch.is_inference_mode_enabled()

@@ -15,8 +15,8 @@ from pipeline.data.checks import whole
 from pipeline.data.chunk import Chunk, Device
 from pipeline.data.ids import id_array, join_ids
 from pipeline.data.schema import Columns, scalar
-from pipeline.data.tensors import usable_device
-from pipeline.data.transfer import download, upload, upload_columns
+from pipeline.data.tensors import CPU, usable_device
+from pipeline.data.transfer import download, upload_columns
 from pipeline.data.tree import unflatten
 from pipeline.replay import files
 from pipeline.replay.ahead import Ahead
@@ -90,7 +90,6 @@ class ReplayBuffer:
         self._memory = shared if isinstance(shared, SharedMemory) else kind()
         self._shards = self._build(self.device, priority, view, self._memory, seed)
         self._stores = self._shards.stores
-        self._on_host = self.device.type == "cpu"
         # With priorities or several shards, a large draw is not the same as several small ones.
         self._ahead = Ahead(self._shards) if not priority and type(self._shards) is Shards else None
         self._steps: Steps | None = None
@@ -165,11 +164,12 @@ class ReplayBuffer:
         """Every row as `sample` would give it, by id."""
         if self._shards.schema is None:
             raise ValueError("The buffer is empty, and has no columns yet.")
-        gathered, computed = self._shards.read([id_array(store.ids) for store in self._stores])
+        target = self.device if device is None else usable_device(device)
+        ids = [id_array(store.ids) for store in self._stores]
+        gathered, computed = self._shards.read(ids, target)
         if self.priority:  # nothing was drawn, so there is no bias to correct
             computed[WEIGHT] = np.ones(len(self._shards), np.float32)
-        target = self.device if device is None else usable_device(device)
-        return self._deliver(gathered, computed, target)
+        return _deliver(gathered, computed, target)
 
     @locked
     def total_reward(self, ids: Any) -> float:
@@ -293,23 +293,7 @@ class ReplayBuffer:
             self._shards.prioritize(*self._updates.pop(0)())
 
     def _draw(self, n: int, target: torch.device) -> Batch:
-        return self._deliver(*self._shards.sample(n), target)
-
-    def _deliver(self, gathered: Tensors, computed: Columns, target: torch.device) -> Batch:
-        to_host = self._on_host
-        if target != self.device:
-            to_host = target.type == "cpu"
-            if self._on_host and not to_host:
-                gathered = {path: upload([x.numpy()], target) for path, x in gathered.items()}
-            else:
-                gathered = {path: x.to(target) for path, x in gathered.items()}
-        if to_host:
-            for path, array in computed.items():
-                gathered[path] = torch.from_numpy(array)
-        else:
-            gathered |= upload_columns(computed, target)
-        batch: Batch = unflatten(gathered)
-        return batch
+        return _deliver(*self._shards.sample(n, target), target)
 
     def _add_step(self, step: dict[str, Any], outcome: tuple[float, bool, bool]) -> range:
         if self.shared or self._updates or self._steps is None:
@@ -327,6 +311,16 @@ class ReplayBuffer:
                 "This buffer draws uniformly. Build it with priority=pl.Prioritized()."
             )
         return self.priority
+
+
+def _deliver(gathered: Tensors, computed: Columns, target: torch.device) -> Batch:
+    if target == CPU:
+        for path, array in computed.items():
+            gathered[path] = torch.from_numpy(array)
+    else:
+        gathered |= upload_columns(computed, target)
+    batch: Batch = unflatten(gathered)
+    return batch
 
 
 def _attach[B: "ReplayBuffer"](cls: type[B], options: dict[str, Any]) -> B:

@@ -100,10 +100,10 @@ class _Several(Shards):
     def named(self, shard: int, ids: range) -> range:
         return range((shard << _SHARD_BITS) + ids.start, (shard << _SHARD_BITS) + ids.stop)
 
-    def read(self, ids: list[np.ndarray]) -> tuple[Tensors, Columns]:
+    def read(self, ids: list[np.ndarray], target: torch.device) -> tuple[Tensors, Columns]:
         reads = []
         for shard in [shard for shard, own in enumerate(ids) if len(own)] or [0]:
-            reads.append(self.view.read(self.stores[shard], ids[shard]))
+            reads.append(self.view.read(self.stores[shard], ids[shard], target))
             reads[-1][1][ID] = ids[shard] + (shard << _SHARD_BITS)
         gathered, computed = reads[0]
         return (
@@ -120,14 +120,14 @@ class _Several(Shards):
             yield shard, ids[places] - (shard << _SHARD_BITS), places
 
     def _draw(
-        self, points: np.ndarray, scale: float, masses: list[float]
+        self, points: np.ndarray, scale: float, masses: list[float], target: torch.device
     ) -> tuple[Tensors, Columns]:
         points = np.sort(points * scale)
         starts = np.cumsum([0, *masses])
         last = np.flatnonzero(masses)[-1]  # rounding must not push a point into an empty shard
         groups = np.split(points, np.searchsorted(points, starts[1 : last + 1]))
         found = [self.stores[i].find(own - starts[i], 1.0) for i, own in enumerate(groups)]
-        gathered, computed = self.read([ids for ids, _ in found])
+        gathered, computed = self.read([ids for ids, _ in found], target)
         if self.priority:
             computed[WEIGHT] = np.concatenate([mass for _, mass in found])
         return gathered, computed

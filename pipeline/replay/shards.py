@@ -64,16 +64,16 @@ class Shards:
         for i, store in enumerate(self.stores):
             store.admit(schema, frame_stack, stores=len(self.stores) - i)
 
-    def sample(self, n: int) -> tuple[Tensors, Columns]:
+    def sample(self, n: int, target: torch.device) -> tuple[Tensors, Columns]:
         masses = list(map(Store.mass, self.stores))
         if not any(masses):
             why = "every priority is 0, and so is eps" if len(self) else "the buffer is empty"
             raise ValueError(f"Cannot sample: {why}.")
         points = self.rng.random(n)
         if self.priority is None:
-            return self._draw(points, sum(masses), masses)
+            return self._draw(points, sum(masses), masses, target)
         points += np.arange(n)  # one draw from each of n equal shares of the mass
-        gathered, computed = self._draw(points, sum(masses) / n, masses)
+        gathered, computed = self._draw(points, sum(masses) / n, masses, target)
         computed[WEIGHT] = self.priority.weights(computed[WEIGHT])
         return gathered, computed
 
@@ -117,19 +117,19 @@ class Shards:
         """A shard's own ids as users know them."""
         return ids
 
-    def read(self, ids: list[np.ndarray]) -> tuple[Tensors, Columns]:
+    def read(self, ids: list[np.ndarray], target: torch.device) -> tuple[Tensors, Columns]:
         """These rows of each shard."""
-        return self.view.read(self.stores[0], ids[0])
+        return self.view.read(self.stores[0], ids[0], target)
 
     def _split(self, ids: np.ndarray) -> Iterator[tuple[int, np.ndarray, Any]]:
         yield 0, ids, slice(None)
 
     def _draw(
-        self, points: np.ndarray, scale: float, masses: list[float]
+        self, points: np.ndarray, scale: float, masses: list[float], target: torch.device
     ) -> tuple[Tensors, Columns]:
         """The rows at `points * scale` of the cumulative mass, with their masses as `weight`."""
         ids, mass = self.stores[0].find(points, scale)
-        gathered, computed = self.view.read(self.stores[0], ids)
+        gathered, computed = self.view.read(self.stores[0], ids, target)
         if mass is not None:
             computed[WEIGHT] = mass
         return gathered, computed

@@ -10,6 +10,7 @@ import torch
 
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID, Part
 from pipeline.data.schema import DTYPE_NAMES, DTYPES, Columns, Leaf, Schema, differences
+from pipeline.data.tensors import CPU
 from pipeline.data.tree import Path, rename
 from pipeline.replay import links
 from pipeline.replay.device import DeviceTable, free_memory
@@ -204,8 +205,8 @@ class Store:
         self._open.clear()
 
     def read(self, rows: np.ndarray, paths: list[Path]) -> Columns:
-        tensors = self.table.gather([(rows, rows.shape, [(path, path) for path in paths])])
-        return {path: x.numpy(force=True) for path, x in tensors.items()}
+        tensors = self.table.gather([(rows, rows.shape, [(path, path) for path in paths])], CPU)
+        return {path: x.numpy() for path, x in tensors.items()}
 
     def _commit(self, start: int, count: int, priorities: np.ndarray | None) -> range:
         if self.tree:

@@ -1,6 +1,7 @@
 """Bulk columns in host memory. All a table does is write these rows and gather those."""
 
 import math
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 from pipeline.data.blocks import LINE, block
 from pipeline.data.intrinsics import copy_bytes, fence, prefetch, stream_line
 from pipeline.data.kernel import kernel
-from pipeline.data.schema import Columns, Schema
+from pipeline.data.schema import Columns, Leaf, Schema
+from pipeline.data.tensors import CPU
+from pipeline.data.transfer import upload_made
 from pipeline.data.tree import Path
 from pipeline.replay.memory import Memory
 
@@ -35,7 +38,7 @@ class Table(Protocol):
     def write(self, copies: np.ndarray, source: Columns, more: Columns | None = None) -> None:
         """Makes the (to, from) `copies`, from the rows of `source` followed by those of `more`."""
 
-    def gather(self, reads: list[Read]) -> Tensors:
+    def gather(self, reads: list[Read], target: torch.device) -> Tensors:
         """Fresh tensors. The reads come together, so that a device gets their rows in one copy."""
 
     def nbytes(self, rows: int) -> int:
@@ -67,14 +70,18 @@ class HostTable:
                 rest = np.frombuffer(more[path], _BYTE) if more else _NOTHING
                 _scatter(column, size, copies, np.frombuffer(source[path], _BYTE), rest)
 
-    def gather(self, reads: list[Read]) -> Tensors:
-        tensors = {}
+    def gather(self, reads: list[Read], target: torch.device) -> Tensors:
+        tensors, here = {}, target == CPU
         for rows, shape, names in reads:
             for path, name in names:
                 column, size, dtype, trailing = self._columns[path]
-                out = block(len(rows) * size)
-                start = _gather(out, column, size, rows)
-                tensors[name] = torch.from_numpy(np.ndarray(shape + trailing, dtype, out, start))
+                if here:
+                    start = _gather(column, size, rows, out := block(len(rows) * size))
+                    array = np.ndarray(shape + trailing, dtype, out, start)
+                    tensors[name] = torch.from_numpy(array)
+                else:
+                    make = partial(_gather, column, size, rows)
+                    tensors[name] = upload_made(Leaf(dtype, shape + trailing), make, target)
         return tensors
 
     def nbytes(self, rows: int) -> int:
@@ -121,7 +128,7 @@ def _store(out: np.ndarray, to: int, source: np.ndarray, start: int, size: int, 
 
 
 @kernel
-def _gather(out: np.ndarray, column: np.ndarray, size: int, rows: np.ndarray) -> int:
+def _gather(column: np.ndarray, size: int, rows: np.ndarray, out: np.ndarray) -> int:
     """Returns where in `out` the rows start: at its first cache line boundary."""
     start = int(-np.int64(out.ctypes.data) % LINE)
     span = min(size, _START_BYTES)

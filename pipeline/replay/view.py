@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from pipeline.data.checks import number, whole
 from pipeline.data.schema import Columns, Schema
@@ -38,8 +39,8 @@ class View:
             if path[0] in added:
                 raise ValueError(f"Samples have a column {path[0]!r} of their own. Rename yours.")
 
-    def read(self, store: Store, ids: np.ndarray) -> tuple[Tensors, Columns]:
-        """The columns gathered on the store's device, and the small ones computed on the host."""
+    def read(self, store: Store, ids: np.ndarray, target: torch.device) -> tuple[Tensors, Columns]:
+        """The columns gathered for `target`, and the small ones computed on the host."""
         computed: Columns = {ID: ids}
         shape, flat = ids.shape, ids
         if self.window:
@@ -66,4 +67,4 @@ class View:
             reads.append((starts, ids.shape, names["state"]))
         if names["next_state"]:  # goes with `next_obs`
             reads.append((plan[n : 2 * n], shape, names["next_state"]))
-        return store.table.gather(reads), computed
+        return store.table.gather(reads, target), computed

@@ -9,10 +9,10 @@ import math
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from itertools import cycle
+from itertools import cycle, islice, repeat
 from pathlib import Path
 
 import gymnasium as gym
@@ -80,10 +80,9 @@ def double_dqn(device: torch.device) -> Callable[[dict], None]:
 class Bench:
     def __init__(self, device: str, seconds: float, rows: int) -> None:
         self.device, self.seconds, self.rows = torch.device(device), seconds, rows
-
-    def sync(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
+        cuda = self.device.type == "cuda"
+        #: Uploads have a stream of their own, but this one waits for them.
+        self.sync = torch.cuda.current_stream(self.device).synchronize if cuda else lambda: None
 
     def time(self, calls: dict[str, Callable[[], object]]) -> dict[str, float]:
         """Microseconds per call, in bursts of ten that end when the device has finished."""
@@ -115,12 +114,13 @@ class Bench:
 
     def sampling(self) -> None:
         table = []
-        for name, env, stack, priority, rows in [
-            ("Uniform", vectors, None, None, self.rows),
-            ("Prioritized, and update", vectors, None, pl.Prioritized(), self.rows),
-            ("Stacks of 4 frames", Frames, 4, None, self.rows // 32),
+        for name, env, stack, rows, options in [
+            ("Uniform", vectors, None, self.rows, {}),
+            ("Prioritized, and update", vectors, None, self.rows, {"priority": pl.Prioritized()}),
+            ("Stacks of 4 frames", Frames, 4, self.rows // 32, {}),
+            ("Stacks, from a buffer on the host", Frames, 4, self.rows // 32, {"device": "cpu"}),
         ]:
-            buffer = pl.ReplayBuffer(rows, self.device, priority=priority)
+            buffer = pl.ReplayBuffer(rows, **{"device": self.device} | options)
             with pl.Pipeline(env, frame_stack=stack, envs_per_worker=32) as pipe:
                 pipe.collect(steps=rows, into=buffer)
             times = self.time(self.samplers(buffer))
@@ -140,18 +140,22 @@ class Bench:
             name: column for name, column in buffer.all().items() if name not in ("id", "weight")
         }
         size, errors = len(buffer), torch.rand(256, device=self.device)
+        away = buffer.device.type != self.device.type
+        target = self.device if away else None
 
         def sample() -> None:
-            batch = buffer.sample(256)
+            batch = buffer.sample(256, target)
             if buffer.priority:
                 buffer.update_priorities(batch["id"], errors)
 
         def indexing() -> dict:
-            rows = torch.randint(size, (256,), device=self.device)
+            rows = torch.randint(size, (256,), device=buffer.device)
+            if away:
+                return {name: x.index_select(0, rows).to(target) for name, x in columns.items()}
             return {name: column[rows] for name, column in columns.items()}
 
         calls = {"ours": sample, "indexing": indexing}
-        if not buffer.priority:  # a change of size, like an `add`, keeps it from drawing ahead
+        if not (buffer.priority or away):  # a new size, like an `add`, stops it drawing ahead
             sizes = cycle([255, 257])
             calls["singly"] = lambda: buffer.sample(next(sizes))
         if not importlib.util.find_spec("torchrl"):
@@ -163,11 +167,15 @@ class Bench:
             sampler = buffer.priority and PrioritizedSampler(size, 0.6, 0.4)
         except RuntimeError:  # its C++ tree loads only with the torch that it was built for
             return calls
-        theirs = ReplayBuffer(storage=LazyTensorStorage(size, device=self.device), sampler=sampler)
+        theirs = ReplayBuffer(
+            storage=LazyTensorStorage(size, device=buffer.device), sampler=sampler
+        )
         theirs.extend(TensorDict(columns, [size]))
 
         def torchrl() -> None:
-            _, info = theirs.sample(256, return_info=True)
+            batch, info = theirs.sample(256, return_info=True)
+            if away:
+                batch.to(target)
             if sampler:
                 theirs.update_priority(info["index"], errors)
 
@@ -191,11 +199,22 @@ class Bench:
                     inside.append((fetched - started, time.perf_counter() - started))
                     return 1
 
-                updates = rate(advance, 5 * self.seconds)
+                rate(advance, 5 * self.seconds)
+                turns = {"fed": batches, "alone": repeat(next(batches))}
+                turns = {k: partial(self.updates, update, each) for k, each in turns.items()}
+                fed, alone = take_turns(turns, math.ceil(10 * self.seconds)).values()
             waited, total = np.mean(inside[len(inside) // 3 :], axis=0)
-            table.append([name, updates, 1e6 * waited, 100 * waited / total])
-        header = ["Batches of 256", "Updates/s", "Microseconds waiting", "% (target under 5)"]
-        show("Learners", header, table)
+            table.append([name, 1e6 * waited, 100 * waited / total, fed, fed / alone])
+        header = ["Batches of 256", "Microseconds waiting", "% (target under 5)"]
+        show("Learners", [*header, "Updates/s, unsynchronized", "Of those on one batch"], table)
+
+    def updates(self, update: Callable[[dict], None], batches: Iterator[dict]) -> float:
+        """Per second, with the host running ahead of the device as it does in training."""
+        count, started = math.ceil(200 * self.seconds), time.perf_counter()
+        for batch in islice(batches, count):
+            update(batch)
+        self.sync()
+        return count / (time.perf_counter() - started)
 
     def scaling(self) -> None:
         """Beside as many bare loops, because cores may share their units or their memory."""

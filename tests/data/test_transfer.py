@@ -74,6 +74,20 @@ def test_a_worker_does_not_overwrite_what_cuda_has_yet_to_read():
     assert_same(found[:-1], expected["obs"])
 
 
+@pytest.mark.parametrize("kind", [pl.ReplayBuffer, pl.Pool])
+def test_samples_of_a_host_buffer_reach_cuda_whole_while_earlier_ones_are_on_their_way(kind):
+    buffers = [kind(256, window=(1, 1)) for _ in range(2)]
+    with pl.Pipeline(Noise, **SIZES) as pipe:
+        for chunk in islice(pipe, 4):
+            for buffer in buffers:
+                buffer.add(chunk)
+    found = [buffers[0].sample(32, "cuda")]
+    with torch.cuda.stream(*transfer._lanes.values()):
+        keep_busy(1)
+    found += [buffers[0].sample(32, "cuda") for _ in range(5)]
+    assert_same(tuple(found), tuple(buffers[1].sample(32) for _ in found))
+
+
 @pytest.mark.parametrize("size", [2**10, 2**16, 2**16 + 1, 2**24])
 def test_an_upload_does_not_wait_for_cuda_work(size):
     array, device = np.full(size, 7, np.uint8), torch.device("cuda")
