@@ -1,5 +1,6 @@
 """One ring of transitions: its links, frames, bulk columns and priorities, kept in step."""
 
+from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -65,7 +66,7 @@ class Store:
         self.schema: Schema | None = None
         self.frame_stack: int | None = None
         #: Each environment's latest id, by the key of a part that may yet be continued.
-        self._open: dict[Hashable, np.ndarray] = {}
+        self._open: OrderedDict[Hashable, np.ndarray] = OrderedDict()
 
     def refresh(self) -> None:
         """Catches up with other processes, and mends what a kill or an interrupt left half done."""
@@ -142,7 +143,7 @@ class Store:
         if part.key is not None:
             self._open[part.key] = last
             if len(self._open) > _MAX_OPEN_PARTS:
-                del self._open[next(iter(self._open))]
+                self._open.popitem(last=False)
         return ids
 
     def repeat(self, ids: np.ndarray) -> range:
