@@ -35,22 +35,21 @@ def upload(pieces: Sequence[np.ndarray], device: torch.device) -> torch.Tensor:
 
     They may be changed once this returns, unless they are pinned: see `reads_of`.
     """
-    first, cuda = pieces[0], device.type == "cuda"
-    if cuda and sum([piece.nbytes for piece in pieces]) <= _QUEUED_BYTES:
-        # Even one piece is copied: if it were pinned, the GPU would read it only after its queue.
-        return torch.from_numpy(np.concatenate(pieces)).to(device, non_blocking=True)
-    if cuda:
+    if device.type != "cuda":
+        if len(pieces) > 1:
+            shape = (sum(map(len, pieces)), *pieces[0].shape[1:])
+            pieces = [np.concatenate(pieces, out=aligned(shape, pieces[0].dtype))]
+        return torch.from_numpy(pieces[0]).to(device)
+    if sum([piece.nbytes for piece in pieces]) > _QUEUED_BYTES:
         return _through_lane(list(map(torch.from_numpy, pieces)), device)
-    if len(pieces) > 1:
-        shape = (sum(map(len, pieces)), *first.shape[1:])
-        first = np.concatenate(pieces, out=aligned(shape, first.dtype))
-    return torch.from_numpy(first).to(device)
+    # Even one piece is copied: if it were pinned, the GPU would read it only after its queue.
+    return torch.from_numpy(np.concatenate(pieces)).to(device, non_blocking=True)
 
 
 def upload_made(
     leaf: Leaf, make: Callable[[np.ndarray], int], device: torch.device
 ) -> torch.Tensor:
-    """An array that `make` writes into a `block`, and says the start of.
+    """`make` fills a `block`, and returns the offset at which the array starts.
 
     For a GPU, the block is one that it reads in place.
     """
@@ -133,8 +132,9 @@ def pin(memory: np.ndarray) -> None:
 
 def reads_of(memory: np.ndarray) -> list[torch.cuda.Event]:
     """Once these have passed, no upload that has been started reads it."""
-    pinned = _pinned and memory.ctypes.data in _pinned
-    return [lane.record_event() for lane in list(_lanes.values())] if pinned else []
+    if not _pinned or memory.ctypes.data not in _pinned:
+        return []
+    return [lane.record_event() for lane in list(_lanes.values()) if not lane.query()]
 
 
 def unpin(memory: np.ndarray) -> None:

@@ -1,7 +1,5 @@
 """Bulk columns on a GPU."""
 
-from itertools import groupby
-
 import numpy as np
 import torch
 
@@ -61,27 +59,19 @@ class DeviceTable:
                 self._grown(path, spilled).index_copy_(0, in_spill, rows[outside])
 
     def gather(self, reads: list[Read], target: torch.device) -> Tensors:
-        """Neighbouring reads of the same columns, as of `obs` and `next_obs`, go in one launch."""
-        runs = [list(run) for _, run in groupby(reads, lambda read: [x for x, _ in read[2]])]
-        wanted = [np.concatenate([rows for rows, _, _ in run]) for run in runs]
         if self._has_spilled:
-            there = self._upload([each for rows in wanted for each in self._locate(rows)])
+            there = self._upload([each for rows, _, _ in reads for each in self._locate(rows)])
         else:
-            there = self._upload([rows + 1 for rows in wanted])
-        tensors, step = {}, len(there) // len(runs)
-        for i, run in enumerate(runs):
-            (in_main, *spilled), (_, shape, first) = there[i * step : (i + 1) * step], run[0]
-            for k, (path, _) in enumerate(first):
-                out = self._main[path][in_main]
+            there = self._upload([rows + 1 for rows, _, _ in reads])
+        tensors, step = {}, len(there) // len(reads)
+        for i, (_, shape, names) in enumerate(reads):
+            in_main, *spilled = there[i * step : (i + 1) * step]
+            for path, name in names:
+                out, (dtype, trailing) = self._main[path][in_main], self._kinds[path]
                 if path in self._spill and spilled[0].numel():
                     out.index_copy_(0, spilled[0], self._spill[path][spilled[1]])
-                dtype, trailing = self._kinds[path]
-                out = out if out.dtype is dtype else out.view(dtype)
-                out = out.view(len(run) * shape[0], *shape[1:], *trailing)
-                shares = out.unsafe_split_with_sizes([shape[0]] * len(run)) if run[1:] else [out]
-                for (_, _, names), share in zip(run, shares, strict=True):
-                    tensors[names[k][1]] = share if target == self._device else share.to(target)
-        return tensors
+                tensors[name] = out.view(dtype).view(*shape, *trailing)
+        return tensors if target == self._device else {k: x.to(target) for k, x in tensors.items()}
 
     def nbytes(self, rows: int) -> int:
         return sum(x.nbytes for x in (*self._main.values(), *self._spill.values()))
@@ -100,7 +90,7 @@ class DeviceTable:
     def _allocate(self, rows: int, path: Path) -> torch.Tensor:
         """In the widest words that divide a row, which a GPU moves fastest."""
         size = self._sizes[path]
-        word = next(t for t in _WORDS if not size % t.itemsize) if size else self._kinds[path][0]
+        word = next(t for t in _WORDS if not (size or self._kinds[path][0].itemsize) % t.itemsize)
         return torch.empty((rows, size // word.itemsize), dtype=word, device=self._device)
 
     def _grown(self, path: Path, rows: int) -> torch.Tensor:

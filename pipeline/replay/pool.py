@@ -9,6 +9,8 @@ import torch
 from pipeline.data.checks import one_of, whole
 from pipeline.data.part import Part
 from pipeline.data.schema import Columns
+from pipeline.data.tensors import CPU
+from pipeline.data.transfer import upload
 from pipeline.replay.buffer import ReplayBuffer
 from pipeline.replay.shards import Shards
 from pipeline.replay.tables import Tensors
@@ -101,13 +103,13 @@ class _Several(Shards):
         return range((shard << _SHARD_BITS) + ids.start, (shard << _SHARD_BITS) + ids.stop)
 
     def read(self, ids: list[np.ndarray], target: torch.device) -> tuple[Tensors, Columns]:
-        reads = []
+        reads, device = [], self.stores[0].device
         for shard in [shard for shard, own in enumerate(ids) if len(own)] or [0]:
-            reads.append(self.view.read(self.stores[shard], ids[shard], target))
+            reads.append(self.view.read(self.stores[shard], ids[shard], device))
             reads[-1][1][ID] = ids[shard] + (shard << _SHARD_BITS)
         gathered, computed = reads[0]
         return (
-            {path: torch.cat([tensors[path] for tensors, _ in reads]) for path in gathered},
+            {path: _join([tensors[path] for tensors, _ in reads], target) for path in gathered},
             {path: np.concatenate([arrays[path] for _, arrays in reads]) for path in computed},
         )
 
@@ -131,3 +133,9 @@ class _Several(Shards):
         if self.priority:
             computed[WEIGHT] = np.concatenate([mass for _, mass in found])
         return gathered, computed
+
+
+def _join(pieces: list[torch.Tensor], target: torch.device) -> torch.Tensor:
+    if pieces[0].is_cpu and target != CPU:
+        return upload([piece.numpy() for piece in pieces], target)
+    return torch.cat(pieces).to(target)

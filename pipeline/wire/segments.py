@@ -27,7 +27,8 @@ from pipeline.wire.messages import Handle, Layout, Ticket
 #: Smaller columns are quicker to send than to share.
 MIN_BYTES = 2**18
 _HEADER = 64
-_SPARE = 3  # beyond `prefetch`: one being written, one being read, and the one read before
+#: Beyond `prefetch`: one being written, one being read, the one read before, and one uploading.
+_SPARE = 4
 
 
 @functools.cache
@@ -169,6 +170,7 @@ def _before_fork() -> None:
     """A child may read the chunks held now for any time, so their segments are never released."""
     for reader in _readers:
         reader._viewed.clear()
+        reader._uploading.clear()  # a child could not free CUDA's events
 
 
 os.register_at_fork(before=_before_fork)

@@ -1,11 +1,13 @@
 import multiprocessing
 import os
+from collections import deque
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from msgspec.structs import replace
 
-from pipeline.data import memfd
+from pipeline.data import memfd, transfer
 from pipeline.wire import segments
 from pipeline.wire.messages import Ticket
 
@@ -30,6 +32,27 @@ def test_a_segment_is_reused_only_when_nothing_views_it():
     assert writer.take(LAYOUT, ticket(2))[0] == first
     writer.close()
     assert held["obs",].sum() == 0
+
+
+def test_a_segment_being_uploaded_waits_its_turn_and_few_go_round(monkeypatch):
+    """The learner keeps the chunk before too, and the GPU never finishes unless waited for."""
+    uploading, kept, serials = set(), deque(maxlen=2), set()
+
+    def reads_of(memory):
+        uploading.add(index := memory[-8:].view("int64")[0])
+        return [SimpleNamespace(synchronize=lambda: uploading.remove(index))]
+
+    monkeypatch.setattr(transfer, "reads_of", reads_of)
+    writer, reader = segments.Writer(0), segments.Reader(0)
+    for index in range(1, 20):
+        reader.release()
+        handle, columns = writer.take(LAYOUT, ticket(index))
+        assert columns["obs",][0] not in uploading
+        columns["obs",][:] = index
+        kept.append(reader.open(handle, 7, 0, keep=True))
+        serials.add(handle.serial)
+    assert len(serials) == 4 and len(uploading) == 1
+    writer.close()
 
 
 def test_a_segment_that_a_forked_child_may_view_is_never_reused():
