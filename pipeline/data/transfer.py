@@ -71,8 +71,7 @@ def _through_lane(pieces: list[torch.Tensor], device: torch.device) -> torch.Ten
     with torch.cuda.stream(lane := _lanes[stream.device]):
         rows = first.new_empty((sum(lengths), *first.shape[1:]), device=stream.device)
         for place, piece in zip(rows.split_with_sizes(lengths), pieces, strict=True):
-            if piece.numel():
-                place.copy_(piece, non_blocking=True)
+            place.copy_(piece, non_blocking=True)
     stream.wait_stream(lane)
     rows.record_stream(stream)
     return rows
