@@ -55,14 +55,14 @@ def _import_file(path: Path) -> Any:
     return module
 
 
-def _command(function: Callable[..., None]) -> click.Command:
+def _command(many: bool = False) -> Callable[[Callable[..., None]], click.Command]:
     """SPEC is module:name or file.py:name. Start the processes in any order. They serve one learner
     after another, and exit when a stream reaches its total_steps.
     """
-    endpoint = click.option("--endpoint", required=True, help="ipc://PATH or tcp://HOST:PORT.")
-    return click.command(epilog=_command.__doc__)(
-        click.argument("spec")(endpoint(insecure_option(function)))
-    )
+    about = "ipc://PATH or tcp://HOST:PORT." + " Repeat it to bind several." * many
+    endpoint = click.option("--endpoint", required=True, multiple=many, help=about)
+    command = click.command(epilog=_command.__doc__)
+    return lambda function: command(click.argument("spec")(endpoint(insecure_option(function))))
 
 
 def _run(component: Any, **options: Any) -> None:
@@ -75,13 +75,13 @@ def _run(component: Any, **options: Any) -> None:
         sys.exit(130)
 
 
-@_command
-def collector(spec: str, endpoint: str, insecure: bool) -> None:
+@_command(many=True)
+def collector(spec: str, endpoint: tuple[str, ...], insecure: bool) -> None:
     """Run the collector, which binds the endpoint."""
-    _run(pl.Collector(load_spec(spec), endpoint, insecure=insecure))
+    _run(pl.Collector(load_spec(spec), *endpoint, insecure=insecure))
 
 
-@_command
+@_command()
 @click.option(
     "--slot", type=click.IntRange(0), help="Replace this worker. By default, take a vacant slot."
 )
@@ -90,7 +90,7 @@ def worker(spec: str, endpoint: str, insecure: bool, slot: int | None) -> None:
     _run(pl.Worker(load_spec(spec), endpoint, insecure=insecure), slot=slot)
 
 
-@_command
+@_command()
 def enricher(spec: str, endpoint: str, insecure: bool) -> None:
     """Run one enricher."""
     _run(pl.Enricher(load_spec(spec), endpoint, insecure=insecure))

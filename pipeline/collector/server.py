@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import deque
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,6 +14,7 @@ from zmq.auth.asyncio import AsyncioAuthenticator
 from pipeline.collector.ledger import Ledger, Send
 from pipeline.collector.members import Peer
 from pipeline.data.errors import BadMessage
+from pipeline.data.spec import Spec
 from pipeline.wire import codec, sockets
 from pipeline.wire.component import Component
 from pipeline.wire.keys import key_pair, shared_secret
@@ -21,37 +23,47 @@ from pipeline.wire.messages import Hello, Ping, Refusal
 log = logging.getLogger("pipeline")
 
 _BURST = 256  # messages handled before other callbacks get a turn
+_DECRYPTING_THREADS = 8  # each takes some of the connections, and about 1 GB/s
 _FAREWELL_MS = 2_000
 _COMPLAINT_SECONDS = 5.0
 
 
 class Collector(Component):
-    """Binds `endpoint`, issues tickets, and hands their answers to the learner in order."""
+    """Binds `endpoint`, issues tickets, and hands their answers to the learner in order.
+
+    It binds any `more` endpoints too, such as a socket file for the peers on its own machine.
+    """
+
+    def __init__(self, spec: Spec, endpoint: str, *more: str, insecure: bool = False) -> None:
+        super().__init__(spec, endpoint, insecure=insecure)
+        self._endpoints = endpoint, *more
 
     def run(self) -> None:
         """Serves one learner after another, until a stream reaches its `total_steps`."""
-        serve(self.spec.terms(), self.endpoint, self.insecure)
+        serve(self.spec.terms(), self._endpoints, self.insecure)
 
 
-def serve(terms: dict[str, Any], endpoint: str, insecure: bool) -> None:
-    uvloop.run(_serve(terms, endpoint, insecure))
+def serve(terms: dict[str, Any], endpoints: Sequence[str], insecure: bool) -> None:
+    uvloop.run(_serve(terms, endpoints, insecure))
 
 
-async def _serve(terms: dict[str, Any], endpoint: str, insecure: bool) -> None:
+async def _serve(terms: dict[str, Any], endpoints: Sequence[str], insecure: bool) -> None:
     with ExitStack() as cleanup:
-        context = zmq.Context()
+        secure = any(sockets.secured(endpoint, insecure) for endpoint in endpoints)
+        context = zmq.Context(_DECRYPTING_THREADS if secure else 1)
         cleanup.callback(context.destroy)
-        sock = sockets.open_socket(context, zmq.ROUTER, endpoint, insecure)
-        if sock.curve_server:
+        sock = sockets.open_socket(context, zmq.ROUTER)
+        if secure:
             authenticator = AsyncioAuthenticator(context)
             authenticator.configure_curve_callback("pipeline", _OnlyOurKey())
             authenticator.start()
             cleanup.callback(authenticator.stop)
         monitor = sock.get_monitor_socket(zmq.EVENT_DISCONNECTED | sockets.HANDSHAKE_FAILED)
         cleanup.callback(sock.disable_monitor)
-        sockets.bind(sock, endpoint)
-        if path := sockets.ipc_path(endpoint):
-            cleanup.callback(path.unlink, missing_ok=True)
+        for endpoint in sorted(set(endpoints)):  # ipc before tcp
+            sockets.bind(sock, endpoint, insecure)
+            if path := sockets.ipc_path(endpoint):
+                cleanup.callback(path.unlink, missing_ok=True)
         await _Server(Ledger(terms), sock, monitor).run()
         sock.linger = _FAREWELL_MS
 

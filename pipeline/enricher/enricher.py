@@ -57,7 +57,7 @@ class _Run:
         if job.answer.shared and ticket.host != segments.host():
             raise ValueError(
                 "Workers share memory with the learner, but this enricher is another user's or in "
-                "another container. Run it beside them, or use a tcp endpoint."
+                "another container. Run it beside them, or connect the workers by tcp."
             )
         part = read_part(job.answer, body, code.spec, self._segments, keep=False)
         if part is None:

@@ -32,17 +32,26 @@ def live(orders: Orders, post: Post, pulse: Pulse, last_words: Connection, lifel
 
 
 def _work(orders: Orders, post: Post, pulse: Pulse) -> None:
-    endpoint, insecure = orders.endpoint, orders.insecure
+    insecure = orders.insecure
     if post.role == "collector":
         from pipeline.collector.server import serve
 
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it has nothing to put away
-        serve(orders.parcel.terms, endpoint, insecure)
+        serve(orders.parcel.terms, [orders.endpoint, orders.local], insecure)
     elif post.role == "worker":
-        worker = pl.Worker(orders.parcel.open(), endpoint, insecure=insecure)
+        worker = pl.Worker(orders.parcel.open(), _nearest(orders), insecure=insecure)
         worker.run(slot=post.number, pulse=pulse)
     else:
-        pl.Enricher(orders.parcel.open(), endpoint, insecure=insecure).run(pulse=pulse)
+        pl.Enricher(orders.parcel.open(), orders.endpoint, insecure=insecure).run(pulse=pulse)
+
+
+def _nearest(orders: Orders) -> str:
+    """The socket file, which brings shared memory with it, for a worker beside the learner."""
+    from pipeline.wire import segments
+
+    folder = os.path.dirname(orders.local.removeprefix("ipc://"))
+    near = orders.host == segments.host() and os.path.isdir(folder)
+    return orders.local if near else orders.endpoint
 
 
 def _die_with_supervisor(lifeline: int) -> None:

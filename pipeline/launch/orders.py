@@ -31,9 +31,14 @@ Report = Callable[[Event], None]
 class Orders:
     parcel: Parcel
     endpoint: str
+    #: The learner's way to the collector, which binds both. It is a socket file.
+    local: str
+    #: The `segments.host` of the workers that take that way too, if any do.
+    host: str | None
     insecure: bool
     #: What to run, and how many restarts each has already had.
     posts: dict[Post, int]
+    #: To remove at the end.
     directory: str | None = None
 
     def on_loss(self, post: Post, restarts: int, reason: str) -> Event:

@@ -20,7 +20,8 @@ from pipeline.launch.parcel import Parcel
 from pipeline.stream import episodes
 from pipeline.stream.crew import Crew
 from pipeline.stream.stream import Stream
-from pipeline.wire.sockets import check_free
+from pipeline.wire import segments
+from pipeline.wire.sockets import check_free, ipc_path
 
 log = logging.getLogger("pipeline")
 
@@ -32,7 +33,7 @@ class Pipeline(Stream):
         env: A `Spec`, or its first argument. `policy` and the `options` are `Spec`'s too.
         launcher: "local" runs everything here. "ray" puts workers and enrichers on a Ray cluster.
         endpoint: Where the collector listens. By default, a private socket file or, for Ray,
-            a free tcp port.
+            a free tcp port. Beside a tcp port, it keeps a socket file for this machine's use.
         insecure: Turns off authentication and encryption on tcp.
         resources: What each Ray actor asks for, as for Ray's `.options()`. By default one CPU and,
             if `policy_device` is a GPU, one of those.
@@ -58,33 +59,36 @@ class Pipeline(Stream):
         spec = replace(env, **options) if isinstance(env, Spec) else Spec(env, **options)
         if resources is not None and launcher != "ray":
             raise ValueError('resources is for launcher="ray".')
-        if endpoint is not None:
-            check_free(endpoint)  # or we would take over someone else's collector
         _check_env_id(spec.env)
         _check_device(spec.policy_device)
         parcel = Parcel.seal(spec)
+        if launcher == "ray":
+            from pipeline.launch import ray
+
+            endpoint = endpoint or ray.free_endpoint()
+        if endpoint is not None:
+            check_free(endpoint, insecure)  # or we would take over someone else's collector
         posts = [Post("worker", i) for i in range(spec.workers)]
         posts += [Post("enricher", i) for i in range(parcel.terms["enrichers"])]
 
-        crew, directory = _LaunchedCrew(spec, launcher == "local"), None
+        crew, local, directory = _LaunchedCrew(spec, launcher == "local"), endpoint, None
         with ExitStack() as on_failure:
             on_failure.callback(crew.close)
-            if launcher == "ray":
-                from pipeline.launch import ray
-
-                endpoint = endpoint or ray.free_endpoint()
-            elif endpoint is None:
+            if local is None or not ipc_path(local):
                 directory = _private_directory()
                 crew.closing.callback(shutil.rmtree, directory, ignore_errors=True)
-                endpoint = f"ipc://{directory}/collector"
-            super().__init__(spec, endpoint, crew, insecure)
+                local = f"ipc://{directory}/collector"
+            super().__init__(spec, local, crew, insecure)
             on_failure.callback(self.close)
+            self.endpoint = endpoint or local
 
-            here = [Post("collector"), *(posts if launcher == "local" else ())]
-            orders = Orders(parcel, endpoint, insecure, dict.fromkeys(here, 0), directory)
+            here = dict.fromkeys([Post("collector"), *(posts if launcher == "local" else ())], 0)
+            # An enricher on another machine could not read the memory that near workers share.
+            host = None if parcel.terms["enrichers"] else segments.host()
+            orders = Orders(parcel, self.endpoint, local, host, insecure, here, directory)
             crew.closing.callback(LocalProcesses(orders, crew.on_event).close)
             if launcher == "ray":
-                orders = replace(orders, posts=dict.fromkeys(posts, 0))
+                orders = replace(orders, posts=dict.fromkeys(posts, 0), directory=None)
                 wanted = {"num_gpus": int(spec.policy_device != "cpu"), **(resources or {})}
                 crew.closing.callback(ray.RayProcesses(orders, wanted, crew.on_event).close)
             episodes.load_kernel()  # while the processes start, and not after

@@ -47,8 +47,7 @@ class Session:
 
     def __init__(self, spec: Spec, endpoint: str, crew: Crew, insecure: bool) -> None:
         self.spec, self.crew = spec, crew
-        host = segments.host() if endpoint.startswith("ipc://") else ""
-        strict = spec.order == "strict"
+        host, strict = segments.host_on(endpoint), spec.order == "strict"
         self.tickets = Tickets(new_token(), spec.workers, spec.prefetch, strict, spec.seed, host)
         #: Whether the stream has reached its `total_steps`.
         self.finished = False

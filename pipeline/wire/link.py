@@ -134,10 +134,10 @@ class Link:
     def _connect(self) -> None:
         self.welcomed = False
         self._failures = 0
-        self._socket = sockets.open_socket(self._context, zmq.DEALER, self.endpoint, self._insecure)
+        self._socket = sockets.open_socket(self._context, zmq.DEALER)
         self._monitor = self._socket.get_monitor_socket(_WATCHED, f"inproc://events-{new_token()}")
         self._polled = [(self._socket, int(zmq.POLLIN)), (self._monitor, int(zmq.POLLIN))]
-        self._socket.connect(self.endpoint.replace("//*:", "//127.0.0.1:"))
+        sockets.connect(self._socket, self.endpoint, self._insecure)
 
     def _on_event(self, event: int) -> None:
         self.welcomed = False

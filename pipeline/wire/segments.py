@@ -37,7 +37,13 @@ def host() -> str:
     if not psutil.LINUX:
         return ""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.geteuid()}"
+    spaces = [os.readlink(x) for x in Path("/proc/self/ns").iterdir() if x.name in ("pid", "user")]
+    return f"{boot} {' '.join(sorted(spaces))} {os.geteuid()} {os.getegid()}"
+
+
+def host_on(endpoint: str) -> str:
+    """The `host` of a peer that connects there. Over tcp, a cloned machine could pass for ours."""
+    return host() if endpoint.startswith("ipc://") else ""
 
 
 @dataclass

@@ -41,47 +41,46 @@ def ipc_path(endpoint: str) -> Path | None:
     return path
 
 
-def open_socket(context: zmq.Context, kind: int, endpoint: str, insecure: bool) -> zmq.Socket:
-    """The collector's ROUTER or a peer's DEALER, set up for `endpoint` but not yet attached."""
-    tcp = ipc_path(endpoint) is None
-    secret = shared_secret() if tcp and not insecure else None
+def open_socket(context: zmq.Context, kind: int) -> zmq.Socket:
+    """The collector's ROUTER or a peer's DEALER, to `bind` or `connect`."""
     sock: zmq.Socket = context.socket(kind)
     sock.linger = 0
     # Permits bound the queues. A high-water mark would only drop messages, or block heartbeats.
     sock.sndhwm = sock.rcvhwm = 0
     sock.maxmsgsize = MAX_FRAME_BYTES + 64  # CURVE adds to each frame
-    sock.ipv6 = "[" in endpoint
     sock.heartbeat_ivl, sock.heartbeat_timeout = _HEARTBEAT_MS, _SILENCE_MS
     if kind == zmq.ROUTER:
         sock.router_mandatory = True
         sock.backlog = socket.SOMAXCONN
     else:
         sock.reconnect_ivl, sock.connect_timeout = 50, 5_000
-    if secret is not None:
-        server = key_pair(secret, "server")
-        if kind == zmq.ROUTER:
-            sock.curve_server, sock.curve_secretkey = True, server.secret
-            sock.zap_domain = b"pipeline"
-            sock.zap_enforce_domain = True
-        else:
-            sock.curve_publickey, sock.curve_secretkey = key_pair(secret, "client")
-            sock.curve_serverkey = server.public
     return sock
 
 
-def bind(sock: zmq.Socket, endpoint: str) -> None:
-    """Binds without taking a live endpoint or deleting a file, as ZeroMQ's own ipc bind would."""
-    path = ipc_path(endpoint)
-    if path is not None:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if os.path.lexists(path):
-            remove_dead_socket(path)
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(str(path))
-            path.chmod(0o600)
-            listener.listen(socket.SOMAXCONN)
-            listener.setblocking(False)
-            sock.use_fd = listener.detach()
+def secured(endpoint: str, insecure: bool) -> bool:
+    return ipc_path(endpoint) is None and not insecure
+
+
+def connect(sock: zmq.Socket, endpoint: str, insecure: bool) -> None:
+    if secured(endpoint, insecure):
+        secret = shared_secret()
+        sock.curve_publickey, sock.curve_secretkey = key_pair(secret, "client")
+        sock.curve_serverkey = key_pair(secret, "server").public
+    sock.ipv6 = "[" in endpoint
+    sock.connect(endpoint.replace("//*:", "//127.0.0.1:"))
+
+
+def bind(sock: zmq.Socket, endpoint: str, insecure: bool) -> None:
+    """Binds without taking a live endpoint or deleting a file, as ZeroMQ's own ipc bind would.
+
+    An endpoint keeps the security that the socket had when it was bound. That cannot be taken off
+    again, so bind socket files first.
+    """
+    if secured(endpoint, insecure):
+        sock.curve_server, sock.curve_secretkey = True, key_pair(shared_secret(), "server").secret
+        sock.zap_domain, sock.zap_enforce_domain = b"pipeline", True
+    sock.ipv6 = "[" in endpoint
+    sock.use_fd = _listen(path) if (path := ipc_path(endpoint)) else -1
     try:
         sock.bind(endpoint.replace("//localhost:", "//127.0.0.1:"))
     except zmq.ZMQError as error:
@@ -90,10 +89,22 @@ def bind(sock: zmq.Socket, endpoint: str) -> None:
         ) from None
 
 
-def check_free(endpoint: str) -> None:
+def _listen(path: Path) -> int:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if os.path.lexists(path):
+        remove_dead_socket(path)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(path))
+        path.chmod(0o600)
+        listener.listen(socket.SOMAXCONN)
+        listener.setblocking(False)
+        return listener.detach()
+
+
+def check_free(endpoint: str, insecure: bool) -> None:
     """Raises what `bind` would."""
     with zmq.Context() as context, context.socket(zmq.ROUTER) as sock:
-        bind(sock, endpoint)
+        bind(sock, endpoint, insecure)
     if path := ipc_path(endpoint):
         path.unlink()
 

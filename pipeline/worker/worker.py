@@ -33,13 +33,14 @@ class Worker(Component):
         process: its random state and torch's threads. Raises `Refused` if the collector turns it
         away. A supervisor passes the `pulse` that it watches.
         """
+        host = segments.host_on(self.endpoint)
         with hosting(self.spec, "worker", pulse) as new_code:
-            self._serve("worker", slot, lambda first: _Run(new_code(first)))
+            self._serve("worker", slot, lambda first: _Run(new_code(first), host))
 
 
 class _Run:
-    def __init__(self, code: UserCode) -> None:
-        self._code, self._spec = code, code.spec
+    def __init__(self, code: UserCode, host: str) -> None:
+        self._code, self._spec, self._host = code, code.spec, host
         self._outbox = Outbox()
         self._segments = segments.Writer(code.spec.prefetch)
         self._closing = ExitStack()
@@ -126,7 +127,7 @@ class _Run:
     def _storage(self, ticket: Ticket) -> tuple[Handle | None, Columns]:
         """Room for a chunk: shared with the learner if it is large and the learner is near."""
         layout = self._runner.layout()
-        near = ticket.host and ticket.host == segments.host()
+        near = ticket.host and ticket.host == self._host
         if near and size_of(layout) >= segments.MIN_BYTES:
             return self._segments.take(layout, ticket)
         return None, allocate(layout)

@@ -5,10 +5,13 @@ The base run is CartPole on 2 workers x 32 environments x 64 steps, with a 64-64
 
 import argparse
 import asyncio
+import multiprocessing
 import os
 import secrets
 import socket
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice
 
@@ -44,9 +47,21 @@ def agents():
     return simple_spread_v4.parallel_env()
 
 
-def tcp(**options: object) -> dict:
+@contextmanager
+def over_tcp(insecure: bool = False, learner_too: bool = False, **options: object) -> Iterator:
+    """Separate processes, with the workers connected as if from other machines."""
+    spec, spawn = pl.Spec(**options), multiprocessing.get_context("spawn").Process
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        return {"endpoint": f"tcp://127.0.0.1:{probe.getsockname()[1]}", **options}
+        far = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        near = f"ipc://{folder}/collector"
+        workers = [pl.Worker(spec, far, insecure=insecure)] * spec.workers
+        for component in (pl.Collector(spec, far, near, insecure=insecure), *workers):
+            (process := spawn(target=component.run)).start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+        with pl.connect(spec, far if learner_too else near, insecure=insecure) as pipe:
+            yield pipe
 
 
 def of(work: Workload, **options: object) -> dict:
@@ -55,7 +70,7 @@ def of(work: Workload, **options: object) -> dict:
 
 def features() -> dict[str, tuple[dict, dict]]:
     """Each as the options with it, and without."""
-    images = of(Workload("Screens", 32), envs_per_worker=16)
+    images, tcp = of(Workload("Screens", 32), envs_per_worker=16), {"start": over_tcp}
     wrapped = {
         "env": lambda: gym.wrappers.FrameStackObservation(CARTPOLE.make_env(), 4),
         "policy": Stacked(),
@@ -88,10 +103,11 @@ def features() -> dict[str, tuple[dict, dict]]:
         '`order="arrival"`': ({"order": "arrival"}, {}),
         "`prefetch=0`": ({"prefetch": 0}, {}),
         "Fault recovery": ({}, {"max_restarts": 0, "step_timeout": None}),
-        "tcp, against ipc": (tcp(), {}),
-        "tcp, against ipc, images": (images | tcp(), images),
-        "`insecure` tcp, against secure": (tcp(insecure=True), tcp()),
-        "`insecure` tcp, against secure, images": (images | tcp(insecure=True), images | tcp()),
+        "Workers on tcp": (tcp, {}),
+        "Workers on tcp, images": (images | tcp, images),
+        "The learner on tcp too, images": (images | tcp | {"learner_too": True}, images | tcp),
+        "`insecure` tcp, against secure": (tcp | {"insecure": True}, tcp),
+        "`insecure` tcp, against secure, images": (images | tcp | {"insecure": True}, images | tcp),
     }
 
 
@@ -132,8 +148,8 @@ def minibatches(_: pl.ReplayBuffer, pipe: pl.Stream) -> int:
 
 
 @contextmanager
-def running(read=into, buffer=pl.ReplayBuffer, **options: object) -> Advance:
-    with pl.Pipeline(**of(CARTPOLE, envs_per_worker=32) | options) as pipe:
+def running(read=into, buffer=pl.ReplayBuffer, start=pl.Pipeline, **options: object) -> Advance:
+    with start(**of(CARTPOLE, envs_per_worker=32) | options) as pipe:
         advance = partial(read, buffer(CAPACITY), pipe)
         while pipe.stats().steps < CAPACITY and read is not evaluating:
             advance()  # the first lap faults pages in

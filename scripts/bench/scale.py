@@ -38,8 +38,8 @@ def synthetic_workers(count: int, endpoint: str, obs_bytes: int) -> None:
                 sockets.send(sock, codec.encode(message.answer(layout=layout), body))
 
     for token in range(count):
-        sock = sockets.open_socket(context, zmq.DEALER, endpoint, insecure=False)
-        sock.connect(endpoint)
+        sock = sockets.open_socket(context, zmq.DEALER)
+        sockets.connect(sock, endpoint, insecure=False)
         sockets.send(sock, codec.encode(m.Hello(m.PROTOCOL, "worker", token)))
         selector.register(sock.FD, selectors.EVENT_READ, sock)
         drain(sock)

@@ -110,8 +110,8 @@ def test_strangers_are_refused_and_harm_no_one(start, tmp_path):
                 outsider.connect(endpoint)
                 outsider.send_multipart(codec.encode(m.Hello(m.PROTOCOL, "observer", 1)))
                 assert not outsider.poll(500)
-            with sockets.open_socket(context, zmq.DEALER, endpoint, insecure=False) as insider:
-                insider.connect(endpoint)
+            with sockets.open_socket(context, zmq.DEALER) as insider:
+                sockets.connect(insider, endpoint, insecure=False)
                 insider.send_multipart(codec.encode(m.Stop()))
                 insider.send(b"\xc1 not msgpack")
                 assert "malformed" in codec.decode(insider.recv_multipart())[0].reason

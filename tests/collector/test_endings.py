@@ -10,7 +10,7 @@ from tests.helpers import eventually
 
 @pytest.fixture
 def collector(python, endpoint):
-    call = f"serve({lone.terms()!r}, {endpoint!r}, insecure=False)"
+    call = f"serve({lone.terms()!r}, [{endpoint!r}], insecure=False)"
     return lambda: python("-c", f"from pipeline.collector.server import serve; {call}")
 
 
