@@ -4,7 +4,7 @@
 # sbatch scripts/slurm.sbatch experiment.py:spec WORKERS python experiment.py
 #
 # Runs the collector and the learner on the first node, and WORKERS workers across the allocation.
-# The learner's command gets the endpoint as its last argument, for pl.connect(spec, endpoint).
+# The learner's command gets an endpoint as its last argument, for pl.connect(spec, endpoint).
 set -euo pipefail
 spec=$1 workers=$2
 shift 2
@@ -12,10 +12,13 @@ shift 2
 PIPELINE_KEY=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export PIPELINE_KEY # srun passes it on
 port=$((20000 + SLURM_JOB_ID % 10000))
-endpoint="tcp://$(hostname):$port"
+far="tcp://$(hostname):$port"
+folder=$(mktemp -d /tmp/pipeline-XXXXXX)
+trap 'rm -rf "$folder"' EXIT
+near="ipc://$folder/collector" # spares the learner's chunks a second encryption
 
 # A process exits with 0 when the stream ends. After any other exit, start it again.
 again='for _ in $(seq 100); do "$@" && exit; sleep 1; done; exit 1'
-bash -c "$again" _ pipeline collector "$spec" --endpoint "tcp://${LISTEN:-*}:$port" &
-srun --ntasks="$workers" --no-kill bash -c "$again" _ pipeline worker "$spec" --endpoint "$endpoint" &
-"$@" "$endpoint"
+bash -c "$again" _ pipeline collector "$spec" --endpoint "tcp://${LISTEN:-*}:$port" --endpoint "$near" &
+srun --ntasks="$workers" --no-kill bash -c "$again" _ pipeline worker "$spec" --endpoint "$far" &
+"$@" "$near"

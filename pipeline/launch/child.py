@@ -39,13 +39,13 @@ def _work(orders: Orders, post: Post, pulse: Pulse) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it has nothing to put away
         serve(orders.parcel.terms, [orders.endpoint, orders.local], insecure)
     elif post.role == "worker":
-        worker = pl.Worker(orders.parcel.open(), _nearest(orders), insecure=insecure)
+        worker = pl.Worker(orders.parcel.open(), nearest(orders), insecure=insecure)
         worker.run(slot=post.number, pulse=pulse)
     else:
         pl.Enricher(orders.parcel.open(), orders.endpoint, insecure=insecure).run(pulse=pulse)
 
 
-def _nearest(orders: Orders) -> str:
+def nearest(orders: Orders) -> str:
     """The socket file, which brings shared memory with it, for a worker beside the learner."""
     from pipeline.wire import segments
 

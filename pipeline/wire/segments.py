@@ -34,7 +34,8 @@ _SPARE = 4
 @functools.cache
 def host() -> str:
     """Equal in processes that can open each other's segments; "" where there are none."""
-    if not psutil.LINUX:
+    # Linux hands that folder to root if the process has privileges, such as those from `setcap`.
+    if not psutil.LINUX or os.stat("/proc/self/fd").st_uid != os.geteuid():
         return ""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     spaces = [os.readlink(x) for x in Path("/proc/self/ns").iterdir() if x.name in ("pid", "user")]

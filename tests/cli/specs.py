@@ -15,4 +15,5 @@ longer = replace(lone, horizon=9)
 hanging = replace(
     lone, env=partial(Counter, on_step=lambda env: time.sleep(1000)), step_timeout=0.5
 )
+large = replace(arrival, env=partial(Counter, 1000, size=20_000))
 walk = pl.Spec("walk", workers=1, envs_per_worker=1, horizon=8, total_steps=800)

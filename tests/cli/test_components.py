@@ -84,11 +84,12 @@ def test_in_arrival_order_workers_come_and_go(start, endpoint):
         assert (len(trail.lives[0]), len(trail.lives[1]), pipe.stats().restarts) == (2, 1, 1)
 
 
-def test_strangers_are_refused_and_harm_no_one(start, tmp_path):
-    endpoint = free_tcp()
-    collector = start("collector", "lone", endpoint)
+def test_strangers_are_refused_and_harm_no_one(start, endpoint, tmp_path):
+    """The socket file beside the tcp port needs no key, and must not open that port."""
+    near, endpoint = endpoint, free_tcp()
+    collector = start("collector", "lone", endpoint, "--endpoint", near)
     start("worker", "lone", endpoint)
-    with pl.connect(specs.lone, endpoint) as pipe:
+    with pl.connect(specs.lone, near) as pipe:
         trail = Trail()
         read(pipe, trail)
         wrong_key = os.environ | {"PIPELINE_KEY": "x" * 32}

@@ -39,6 +39,7 @@ try:
         eventually(replacements_deliver, 90)
         assert pipe.stats().restarts == 2
         workers = [psutil.Process(pid) for pid in pipe.stats().worker_pids]
+        assert not any(worker.net_connections("tcp") for worker in workers)  # they are near
     eventually(lambda: not any(map(alive, workers)) and ray.available_resources().get("CPU") == 3)
     print("carried on")
 finally:

@@ -80,8 +80,9 @@ def test_chunks_that_are_kept_are_never_overwritten(size, tcp):
         return torch.zeros(1, dtype=torch.int64)
 
     sizes = {"workers": 1, "envs_per_worker": 1, "horizon": 20, "total_steps": 1000}
-    endpoint = free_tcp() if tcp else None
-    with pl.Pipeline(partial(Nested, size), vandal, endpoint=endpoint, **sizes) as pipe:
+    if tcp:  # an enricher keeps the worker off the socket file
+        sizes |= {"endpoint": free_tcp(), "enrich": dawdle, "enrichers": 1}
+    with pl.Pipeline(partial(Nested, size), vandal, **sizes) as pipe:
         next(pipe)
         descriptors, chunks = psutil.Process().num_fds(), []
         for chunk in pipe:

@@ -1,0 +1,70 @@
+"""Which way each peer takes to a collector, and which of them share memory."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import psutil
+import pytest
+
+import pipeline as pl
+from pipeline.launch import child
+from pipeline.launch.orders import Orders
+from pipeline.wire import segments
+from tests.cli import specs
+from tests.helpers import eventually, free_tcp
+from tests.toys import Trail
+
+pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="needs Linux")
+
+
+def route(pid):
+    worker = psutil.Process(pid)
+    shares = any("memfd:pipeline" in mapped.path for mapped in worker.memory_maps())
+    return "tcp" if worker.net_connections("tcp") else "ipc", shares
+
+
+def test_own_workers_take_the_socket_file_while_others_join_by_tcp(python):
+    with pl.Pipeline(specs.large, endpoint=(endpoint := free_tcp())) as pipe:
+        assert pipe.endpoint == endpoint
+        trail = Trail()
+        trail.check(next(pipe))
+        guest = python("-m", "pipeline", "worker", "tests.cli.specs:large", "--endpoint", endpoint)
+        eventually(lambda: trail.check(next(pipe)).worker == 1)
+        assert route(pipe.stats().worker_pids[0]) == ("ipc", True)
+        assert route(guest.pid) == ("tcp", False)
+
+
+def test_no_memory_is_shared_if_an_enricher_may_be_elsewhere():
+    with pl.Pipeline(specs.large, endpoint=free_tcp(), enrich=pl.GAE(), enrichers=1) as pipe:
+        assert "advantage" in next(pipe).tensors()
+        assert route(pipe.stats().worker_pids[0]) == ("tcp", False)
+
+
+def test_a_launched_worker_on_another_machine_takes_the_port(endpoint):
+    near = Orders(None, free_tcp(), endpoint, segments.host(), False, {})
+    assert child.nearest(near) == endpoint
+    shared_folders, cloned = replace(near, host="another"), replace(near, local=f"{endpoint}/gone")
+    assert child.nearest(shared_folders) == child.nearest(cloned) == near.endpoint
+
+
+def test_a_bad_key_is_refused_before_anything_starts(monkeypatch):
+    monkeypatch.setenv("PIPELINE_KEY", "short")
+    with pytest.raises(ValueError, match="PIPELINE_KEY has 5 characters"):
+        pl.Pipeline(specs.lone, endpoint=free_tcp())
+
+
+def test_a_learner_in_a_user_namespace_gets_its_chunks_by_the_socket(python, endpoint):
+    """As in an Apptainer container, it sees the worker's process but may not open its files."""
+    contained = ["unshare", "--user", "--map-current-user"]
+    if subprocess.run([*contained, "true"]).returncode:
+        pytest.skip("needs the right to make user namespaces")
+    for role in ("collector", "worker"):
+        python("-m", "pipeline", role, "tests.cli.specs:large", "--endpoint", endpoint)
+    program = f"""
+import pipeline as pl
+from tests.cli.specs import large
+with pl.connect(large, {endpoint!r}) as pipe:
+    print(sum(pipe.next(timeout=40).steps for _ in range(5)))
+"""
+    assert subprocess.check_output([*contained, sys.executable, "-c", program]).strip() == b"20"
