@@ -36,6 +36,8 @@ class Collector(Component):
 
     def __init__(self, spec: Spec, endpoint: str, *more: str, insecure: bool = False) -> None:
         super().__init__(spec, endpoint, insecure=insecure)
+        for each in more:
+            sockets.ipc_path(each)
         self._endpoints = endpoint, *more
 
     def run(self) -> None:

@@ -151,7 +151,12 @@ class Session:
     def _receive(self) -> None:
         for message, body in self._link.receive():
             if isinstance(message, Answer):
-                self.tickets.accept(message, partial(self._read, message, body))
+                try:
+                    self.tickets.accept(message, partial(self._read, message, body))
+                except PermissionError as error:
+                    if self.tickets.stop_sharing():
+                        log.warning("%s Chunks will take the socket, which is slower.", error)
+                    return self._link.reconnect()  # the worker has kept the chunk
             elif isinstance(message, Roster):
                 self.crew.update(message)
                 self.tickets.widen(len(message.workers))

@@ -59,6 +59,13 @@ class Tickets:
         for line in self._lines.values():
             line.origin = line.end
 
+    def stop_sharing(self) -> bool:
+        """Has all answers come without shared memory. Returns whether that is a change."""
+        for entry in self.unanswered():
+            entry.ticket.host = ""
+        shared, self._host = self._host, ""
+        return bool(shared)
+
     def renew(self, snapshot: Any) -> list[Open]:
         """Returns the permits of all that has been taken, as tickets for this version."""
         issued = []

@@ -34,12 +34,10 @@ _SPARE = 4
 @functools.cache
 def host() -> str:
     """Equal in processes that can open each other's segments; "" where there are none."""
-    # Linux hands that folder to root if the process has privileges, such as those from `setcap`.
-    if not psutil.LINUX or os.stat("/proc/self/fd").st_uid != os.geteuid():
+    if not psutil.LINUX:
         return ""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    spaces = [os.readlink(x) for x in Path("/proc/self/ns").iterdir() if x.name in ("pid", "user")]
-    return f"{boot} {' '.join(sorted(spaces))} {os.geteuid()} {os.getegid()}"
+    return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.geteuid()}"
 
 
 def host_on(endpoint: str) -> str:
@@ -74,6 +72,10 @@ class Writer:
                 self._drop(min(returned, key=lambda s: s.index))
             segment = self._create(layout, ticket)
         return segment.handle, views(layout, segment.memory[_HEADER:])
+
+    def body_of(self, handle: Handle) -> np.ndarray:
+        """The segment's columns, as a message would hold them."""
+        return next(s.memory for s in self._segments if s.handle is handle)[_HEADER:]
 
     def close(self) -> None:
         while self._segments:
@@ -114,6 +116,7 @@ class Reader:
         """The handle's columns, or None if it names no live segment of this run.
 
         They stay as they are until the permit returns or, with `keep`, for as long as they exist.
+        Raises `PermissionError` if the worker is alive, but closed to this process.
         """
         if handle.host != host():
             return None
@@ -129,7 +132,12 @@ class Reader:
                 return None
             elif keep:
                 transfer.pin(mapped[key])  # it has come round again, so it probably will go on to
-        except OSError:
+        except OSError as error:
+            if isinstance(error, PermissionError) and _is_running(handle.pid):
+                raise PermissionError(
+                    f"Linux denies access to the shared memory of worker {worker}, as it does "
+                    "between containers, or if their privileges differ."
+                ) from None
             return None
         mapped.move_to_end(key)
         if len(mapped) > self._most:
@@ -191,6 +199,14 @@ def _name(run: int, serial: int) -> str:
 
 def _views(memory: np.ndarray) -> np.ndarray:
     return memory[:8].view(np.int64)
+
+
+def _is_running(pid: int) -> bool:
+    """An exiting process is closed to its own user too, once it has let go of its memory."""
+    try:
+        return bool(psutil.Process(pid).memory_info().vms)
+    except psutil.Error:
+        return False
 
 
 def _check_name(path: str, name: str) -> None:

@@ -4,6 +4,8 @@ from contextlib import ExitStack
 from functools import partial
 from time import perf_counter
 
+from msgspec.structs import replace
+
 from pipeline.data.schema import Columns
 from pipeline.policy.enriching import enrich
 from pipeline.policy.pulse import RESTARTS, Pulse
@@ -13,7 +15,7 @@ from pipeline.policy.versions import LoadedPolicy
 from pipeline.wire import segments
 from pipeline.wire.codec import Body
 from pipeline.wire.component import Component
-from pipeline.wire.layout import allocate, join, pack, size_of
+from pipeline.wire.layout import allocate, full_layout, join, pack, size_of
 from pipeline.wire.link import new_token
 from pipeline.wire.messages import Handle, Job, Message, Ticket, Weights
 from pipeline.worker.envs.base import Envs
@@ -53,7 +55,11 @@ class _Run:
         if isinstance(message, Weights):
             self._code.receive(message.version, join(body), message.settings)
         elif isinstance(message, Ticket):
-            return self._outbox.answer(message, self._fill)
+            answer, body = self._outbox.answer(message, self._fill)
+            if answer.shared and not message.host:  # the learner could not open it
+                body = [self._segments.body_of(answer.shared), *body]
+                answer = replace(answer, layout=full_layout(answer), shared=None)
+            return answer, body
         return None
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """Which way each peer takes to a collector, and which of them share memory."""
 
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,7 +13,7 @@ from pipeline.launch import child
 from pipeline.launch.orders import Orders
 from pipeline.wire import segments
 from tests.cli import specs
-from tests.helpers import eventually, free_tcp
+from tests.helpers import PROGRAMS, eventually, free_tcp
 from tests.toys import Trail
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="needs Linux")
@@ -64,7 +65,19 @@ def test_a_learner_in_a_user_namespace_gets_its_chunks_by_the_socket(python, end
     program = f"""
 import pipeline as pl
 from tests.cli.specs import large
+from tests.toys import Trail
 with pl.connect(large, {endpoint!r}) as pipe:
-    print(sum(pipe.next(timeout=40).steps for _ in range(5)))
+    trail = Trail()
+    print(sum(trail.check(pipe.next(timeout=40)).steps for _ in range(5)))
 """
     assert subprocess.check_output([*contained, sys.executable, "-c", program]).strip() == b"20"
+
+
+def test_a_worker_that_closes_itself_to_the_learner_goes_on_by_the_socket(tmp_path):
+    """Nothing is lost. A worker that is killed does not count as closed."""
+    powerless = ["setpriv", "--bounding-set=-sys_ptrace"] if os.geteuid() == 0 else []
+    command = [*powerless, sys.executable, PROGRAMS / "closed_worker.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "2 lives\n", done.stderr
+    warning = "denies access to the shared memory of worker 0"
+    assert [said.count(warning) for said in done.stderr.split("closing")] == [0, 1]
