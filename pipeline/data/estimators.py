@@ -97,34 +97,23 @@ def _estimate(
 def _recurse(
     steps: Any, ratio: Any, rates: Any, length: int, advantage: np.ndarray, target: np.ndarray
 ) -> None:
-    ahead = np.zeros(len(target) // max(1, length), target.dtype)  # target - value, one step later
-    for t in range(length - 1, -1, -1):
-        _step_back(steps, ratio, rates, t * len(ahead), ahead, advantage, target)
-
-
-@kernel
-def _step_back(
-    steps: Any,
-    ratio: Any,
-    rates: Any,
-    start: int,
-    ahead: np.ndarray,
-    advantage: np.ndarray,
-    target: np.ndarray,
-) -> None:
-    """One step of every environment, in the arrays' own precision: a few vector operations."""
+    """In the arrays' own precision. Each step of all environments is a few vector operations."""
     reward, value, next_value, terminated, truncated = steps
     real = target.dtype.type
     gamma, lam, rho_max, c_max = real(rates[0]), real(rates[1]), real(rates[2]), real(rates[3])
-    for e in range(len(ahead)):
-        i = np.uint64(start) + np.uint64(e)
-        over, now = terminated[i], value[i]
-        delta = reward[i] + gamma * zero_if(over, next_value[i]) - now
-        carried = gamma * zero_if(over | truncated[i], ahead[e])
-        if ratio is None:
-            excess = gain = delta + lam * carried
-        else:
-            rho = np.minimum(rho_max, ratio[i])
-            excess = rho * delta + lam * np.minimum(c_max, ratio[i]) * carried
-            gain = rho * (delta + carried)
-        ahead[e], advantage[i], target[i] = excess, gain, now + excess
+    ahead = np.zeros(len(target) // max(1, length), target.dtype)  # target - value, one step later
+    start = np.uint64(len(target))
+    while start:  # inside a `for`, the inner loop would not be vectorized
+        start -= np.uint64(len(ahead))
+        for e in range(len(ahead)):
+            i = start + np.uint64(e)
+            over, now = terminated[i], value[i]
+            delta = reward[i] + gamma * zero_if(over, next_value[i]) - now
+            carried = gamma * zero_if(over | truncated[i], ahead[e])
+            if ratio is None:
+                excess = gain = delta + lam * carried
+            else:
+                rho = np.minimum(rho_max, ratio[i])
+                excess = rho * delta + lam * np.minimum(c_max, ratio[i]) * carried
+                gain = rho * (delta + carried)
+            ahead[e], advantage[i], target[i] = excess, gain, now + excess
