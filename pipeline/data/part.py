@@ -17,6 +17,7 @@ TRUNCATED: Path = ("truncated",)
 VALID: Path = ("valid",)
 CUT: Path = ("cut",)
 STATE: Path = ("state",)
+_PIECE_BYTES = 2**16
 
 
 @dataclass(eq=False)
@@ -127,10 +128,11 @@ class Part:
         return np.asarray(stacked if self.frame_stack else stacked[:, 0])
 
     def _stack(self, path: Path, stacks: np.ndarray, out: np.ndarray) -> None:
-        """A step at a time, as a rollout's share of `out` is not contiguous and would be copied."""
-        frames = self.flat_frames(path)
-        for positions, step in zip(stacks, out, strict=False):
-            frames.take(positions, axis=0, out=step, mode="clip")
+        """In pieces that stay in cache: a rollout's share of `out` is written by way of a copy."""
+        frames, stacks = self.flat_frames(path), stacks[: len(out)]
+        steps = max(1, _PIECE_BYTES // max(1, out[0].nbytes))
+        for t in range(0, len(out), steps):
+            frames.take(stacks[t : t + steps], axis=0, out=out[t : t + steps], mode="clip")
 
 
 @lru_cache(maxsize=8)
