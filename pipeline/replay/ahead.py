@@ -11,15 +11,15 @@ from pipeline.replay.shards import Shards
 
 
 class Ahead:
-    """Draws together as many samples as were asked for between the store's last two changes.
+    """Draws together as many samples as were asked for between the stores' last two changes.
 
-    One draw of `k * n` rows is `k` draws of `n`, and what goes unused is given back to the random
-    generator. So the samples are exactly those that drawing one at a time would give.
+    What goes unused is given back to the random generator, so the samples are exactly those that
+    drawing one at a time would give. Call `give_back` before anything else uses the generator.
     """
 
     def __init__(self, shards: Shards) -> None:
-        self._shards, self._store = shards, shards.stores[0]
-        self._n, self._ids = 0, range(0)
+        self._shards, self._device, self._n = shards, shards.stores[0].device, 0
+        self._ids: list[range] = []
         #: Samples of that size from those rows: so far, and in the run before.
         self._given = self._expected = 0
         self._row_bytes = 0
@@ -27,9 +27,9 @@ class Ahead:
         self._drawn_in: tuple = ()
 
     def sample(
-        self, n: int, device: torch.device, draw: Callable[[int, torch.device], Batch]
+        self, n: int, device: torch.device, draw: Callable[[int, torch.device, int], Batch]
     ) -> Batch:
-        ids = self._store.ids
+        ids = [store.ids for store in self._shards.stores]
         if (
             ids != self._ids
             or n != self._n
@@ -43,9 +43,9 @@ class Ahead:
             return self._ready.pop()
         if wanted > 1 and (count := min(wanted, self._most(n, device))) > 1:
             self._drawn_in = self._now(device)
-            self._ready = split(draw(n * count, device), n)[::-1]
+            self._ready = split(draw(n, device, count), n)[::-1]
             return self._ready.pop()
-        batch = draw(n, device)
+        batch = draw(n, device, 1)
         self._row_bytes = self._row_bytes or sum(x.nbytes for x in flatten(batch).values()) // n
         return batch
 
@@ -57,7 +57,7 @@ class Ahead:
 
     def _most(self, n: int, device: torch.device) -> int:
         """Rows that pass through the host go at its pace, and a GPU should not wait for many."""
-        return at_once(n, self._row_bytes, device if device == self._store.device else CPU)
+        return at_once(n, self._row_bytes, device if device == self._device else CPU)
 
     def _now(self, device: torch.device) -> tuple:
         """What else a sample depends on. A shared buffer has a generator for each process."""

@@ -90,8 +90,7 @@ class ReplayBuffer:
         self._memory = shared if isinstance(shared, SharedMemory) else kind()
         self._shards = self._build(self.device, priority, view, self._memory, seed)
         self._stores = self._shards.stores
-        # With priorities or several shards, a large draw is not the same as several small ones.
-        self._ahead = Ahead(self._shards) if not priority and type(self._shards) is Shards else None
+        self._ahead = None if priority else Ahead(self._shards)  # priorities change between samples
         self._steps: Steps | None = None
         #: Ids and priorities that are on their way from a GPU.
         self._updates: list[Callable[[], list[Any]]] = []
@@ -108,6 +107,7 @@ class ReplayBuffer:
             raise TypeError(
                 f"add takes a pl.Chunk, not {type(chunk).__name__}. See Chunk.from_arrays."
             )
+        self._stop_drawing_ahead()  # a pool may place rows at random
         shards, added = self._shards, []
         priorities = list(map(self._stores[0].initial_priorities, chunk.parts))
         for part in chunk.parts:
@@ -242,8 +242,7 @@ class ReplayBuffer:
     @locked
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes everything to one file, which replaces any earlier one only when it is whole."""
-        if self._ahead:
-            self._ahead.give_back()
+        self._stop_drawing_ahead()
         files.save(path, type(self)._KIND, self._options(), self._shards.rng, self._stores)
 
     @classmethod
@@ -292,12 +291,17 @@ class ReplayBuffer:
         while self._updates:
             self._shards.prioritize(*self._updates.pop(0)())
 
-    def _draw(self, n: int, target: torch.device) -> Batch:
-        return _deliver(*self._shards.sample(n, target), target)
+    def _draw(self, n: int, target: torch.device, count: int = 1) -> Batch:
+        return _deliver(*self._shards.sample(n, target, count), target)
+
+    def _stop_drawing_ahead(self) -> None:
+        if self._ahead:
+            self._ahead.give_back()
 
     def _add_step(self, step: dict[str, Any], outcome: tuple[float, bool, bool]) -> range:
         if self.shared or self._updates or self._steps is None:
             self._catch_up()
+        self._stop_drawing_ahead()
         self._steps = self._steps or Steps(self._shards, step)
         return self._steps.add(step, *outcome)
 

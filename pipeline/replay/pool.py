@@ -1,6 +1,7 @@
 """Several buffers behind the calls of one."""
 
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from pipeline.data.checks import one_of, whole
 from pipeline.data.part import Part
+from pipeline.data.rows import Rows
 from pipeline.data.schema import Columns
 from pipeline.data.tensors import CPU
 from pipeline.data.transfer import upload
@@ -122,16 +124,32 @@ class _Several(Shards):
             yield shard, ids[places] - (shard << _SHARD_BITS), places
 
     def _draw(
-        self, points: np.ndarray, scale: float, masses: list[float], target: torch.device
+        self,
+        points: np.ndarray,
+        scale: float,
+        masses: list[float],
+        target: torch.device,
+        count: int,
     ) -> tuple[Tensors, Columns]:
-        points = np.sort(points * scale)
-        starts = np.cumsum([0, *masses])
-        last = np.flatnonzero(masses)[-1]  # rounding must not push a point into an empty shard
-        groups = np.split(points, np.searchsorted(points, starts[1 : last + 1]))
-        found = [self.stores[i].find(own - starts[i], 1.0) for i, own in enumerate(groups)]
+        """Each shard is read once. Within a sample, rows are in the order of their shards."""
+        points = points * scale
+        order = points.argsort()
+        points, starts = points[order], [0.0, *accumulate(masses)]
+        while not masses[-1]:  # rounding must not push a point into an empty shard
+            masses = masses[:-1]
+        cuts = [0, *points.searchsorted(starts[1 : len(masses)]).tolist(), len(points)]
+        found = [
+            store.find(points[low:high] - start, 1.0)
+            for store, start, (low, high) in zip(self.stores, starts, pairwise(cuts), strict=False)
+        ]
         gathered, computed = self.read([ids for ids, _ in found], target)
         if self.priority:
             computed[WEIGHT] = np.concatenate([mass for _, mass in found])
+        if count > 1:
+            by_sample = (order // (len(order) // count)).astype(np.uint16).argsort(kind="stable")
+            there = upload([by_sample], target)
+            gathered = {path: Rows(column).select(there) for path, column in gathered.items()}
+            computed = {path: column.take(by_sample, 0) for path, column in computed.items()}
         return gathered, computed
 
 

@@ -64,16 +64,17 @@ class Shards:
         for i, store in enumerate(self.stores):
             store.admit(schema, frame_stack, stores=len(self.stores) - i)
 
-    def sample(self, n: int, target: torch.device) -> tuple[Tensors, Columns]:
+    def sample(self, n: int, target: torch.device, count: int) -> tuple[Tensors, Columns]:
+        """`count` samples of `n` rows, one after another. With priorities, `count` must be 1."""
         masses = list(map(Store.mass, self.stores))
         if not any(masses):
             why = "every priority is 0, and so is eps" if len(self) else "the buffer is empty"
             raise ValueError(f"Cannot sample: {why}.")
-        points = self.rng.random(n)
+        points = self.rng.random(count * n)
         if self.priority is None:
-            return self._draw(points, sum(masses), masses, target)
+            return self._draw(points, sum(masses), masses, target, count)
         points += np.arange(n)  # one draw from each of n equal shares of the mass
-        gathered, computed = self._draw(points, sum(masses) / n, masses, target)
+        gathered, computed = self._draw(points, sum(masses) / n, masses, target, 1)
         computed[WEIGHT] = self.priority.weights(computed[WEIGHT])
         return gathered, computed
 
@@ -125,7 +126,12 @@ class Shards:
         yield 0, ids, slice(None)
 
     def _draw(
-        self, points: np.ndarray, scale: float, masses: list[float], target: torch.device
+        self,
+        points: np.ndarray,
+        scale: float,
+        masses: list[float],
+        target: torch.device,
+        count: int,
     ) -> tuple[Tensors, Columns]:
         """The rows at `points * scale` of the cumulative mass, with their masses as `weight`."""
         ids, mass = self.stores[0].find(points, scale)

@@ -23,10 +23,11 @@ def with_samples_ready(device="cpu", **options):
 
 
 @pytest.mark.parametrize("window", [None, (1, 2)])
-def test_samples_are_those_of_drawing_one_at_a_time(window, device, tmp_path):
+@pytest.mark.parametrize("pool", [{}, {"shards": 3, "placement": "balanced"}])
+def test_samples_are_those_of_drawing_one_at_a_time(pool, window, device, tmp_path):
     rng, sizes, drawn_ahead = random.Random(0), [1, 32, 32, 32, 32, 64], 0
-    source = Source(rng, 3, count())
-    buffers = [pl.ReplayBuffer(40, device, n_step=2, window=window) for _ in range(2)]
+    source, kind = Source(rng, 3, count()), pl.Pool if pool else pl.ReplayBuffer
+    buffers = [kind(40, device=device, n_step=2, window=window, **pool) for _ in range(2)]
     for _ in range(80):
         chunk, change = source.chunk()[0], rng.choice(["add", "add", "drop", "reload", "none"])
         for i, buffer in enumerate(buffers):
@@ -36,7 +37,7 @@ def test_samples_are_those_of_drawing_one_at_a_time(window, device, tmp_path):
                 buffer.drop_oldest(1)
             elif change == "reload":
                 buffer.save(tmp_path / "saved")
-                buffers[i] = pl.ReplayBuffer.load(tmp_path / "saved", device)
+                buffers[i] = kind.load(tmp_path / "saved", device)
         buffers[1]._ahead, n, target = None, rng.choice(sizes), rng.choice([device, "cpu"])
         for _ in range(rng.randrange(12) if len(buffers[0]) else 0):
             drawn_ahead += bool(buffers[0]._ahead._ready)
@@ -44,6 +45,16 @@ def test_samples_are_those_of_drawing_one_at_a_time(window, device, tmp_path):
             assert_same(found, expected)
             assert found["id"].device.type == found["obs"]["x"].device.type == target
     assert drawn_ahead > 100
+
+
+def test_single_steps_are_placed_as_if_nothing_had_been_drawn_ahead():
+    pools = [pl.Pool(1000, shards=4, placement="balanced") for _ in range(2)]
+    pools[1]._ahead = None
+    step = {"obs": 0, "action": 0, "reward": 0, "next_obs": 1, "terminated": 1, "truncated": 0}
+    for samples in [5, 2] * 20:
+        assert pools[0].add_step(**step) == pools[1].add_step(**step)
+        for _ in range(samples):
+            assert_same(*(pool.sample(32) for pool in pools))
 
 
 def test_batches_made_together_are_independent(device):
