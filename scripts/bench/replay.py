@@ -74,8 +74,8 @@ class Case:
 
 
 def ours(case: Case) -> Calls:
-    def filled(**options: object) -> pl.ReplayBuffer:
-        buffer, chunk = pl.ReplayBuffer(case.rows, **options), None
+    def filled(kind: Callable = pl.ReplayBuffer, **options: object) -> pl.ReplayBuffer:
+        buffer, chunk = kind(case.rows, **options), None
         for i in range(case.blocks):
             after = chunk if i % (EPISODE // STEPS) else None
             buffer.add(chunk := pl.Chunk.from_arrays(**case.block, after=after))
@@ -87,12 +87,18 @@ def ours(case: Case) -> Calls:
         return calls
     n_step, windows = filled(n_step=3), filled(window=(39, 40))
     prioritized, stepped = filled(priority=pl.Prioritized()), filled()
+    sharded = partial(pl.Pool, shards=8, placement="balanced")
+    pool, prioritized_pool = filled(sharded), filled(sharded, priority=pl.Prioritized())
     rollout, step = list(map(torch.from_numpy, case.rollout)), case.stepper(stepped.add_step)
+
+    def draw_and_update(buffer: pl.ReplayBuffer) -> None:
+        buffer.update_priorities(buffer.sample(case.batch)["id"], case.errors)
+
     return calls | {
         "n-step": lambda: n_step.sample(case.batch),
-        "prioritized": lambda: prioritized.update_priorities(
-            prioritized.sample(case.batch)["id"], case.errors
-        ),
+        "prioritized": partial(draw_and_update, prioritized),
+        "pool": lambda: pool.sample(case.batch),
+        "prioritized pool": partial(draw_and_update, prioritized_pool),
         "windows": lambda: windows.sample(64),
         "add arrays": lambda: plain.add(pl.Chunk.from_arrays(**case.block)),
         "step": step,
@@ -250,6 +256,8 @@ LABELS = {
     "uniform": "Uniform sample of 256",
     "n-step": "3-step sample of 256",
     "prioritized": "Prioritized sample of 256, and update",
+    "pool": "Uniform sample of 256 from a pool of 8 shards",
+    "prioritized pool": "The same prioritized, and update",
     "windows": "64 windows of 80",
     "add": "Add a chunk of 1,024 rows",
     "add arrays": "Add 1,024 rows through `from_arrays`",
