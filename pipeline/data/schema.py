@@ -1,6 +1,7 @@
 """What one row of each column looks like, and checks of values against that."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,17 +62,27 @@ def conform(value: Any, leaf: Leaf, path: Path, owner: str = "its space") -> np.
         raise ValueError(f"{show(path)} has shape {array.shape}, but {owner} says {leaf.shape}.")
     if array.dtype == leaf.dtype:
         return array
-    with np.errstate(invalid="ignore"):
+    if leaf.dtype.kind == "f":
+        return array.astype(leaf.dtype)
+    with np.errstate(invalid="ignore") if array.dtype.kind == "f" else nullcontext():
         cast = array.astype(leaf.dtype)
-    if leaf.dtype.kind != "f" and (cast != array).any():
+    if np.count_nonzero(cast != array):
         lost = array[cast != array].flat[0]
         raise ValueError(f"{show(path)} holds {lost}, but {owner} says {leaf.dtype}.")
     return cast
 
 
+def assignable(leaf: Leaf) -> frozenset[object]:
+    """The dtypes of arrays, and types of numbers, that assigning stores just as `conform` would."""
+    dtypes = [x for x in DTYPE_NAMES if leaf.dtype.kind == "f" or np.can_cast(x, leaf.dtype)]
+    numbers = [kind for kind in (bool, int, float) if np.dtype(kind) in dtypes]
+    numbers += [dtype.type for dtype in dtypes]
+    return frozenset(dtypes if leaf.shape else dtypes + numbers)
+
+
 def scalar(reward: Any) -> float:
     """A reward that is any kind of number, or holds exactly one."""
-    if isinstance(reward, (float, int, np.floating)):
+    if isinstance(reward, (float, int, np.floating, np.integer)):
         return float(reward)
     array = as_array(reward, ("reward",))
     if array.size != 1:

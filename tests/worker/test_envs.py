@@ -224,6 +224,14 @@ class Wrong(Counter):
         return self.obs if pl.context().env_index else self.state, 0, False, False, {}
 
 
+class Vast(Counter):
+    def __init__(self):
+        self.observation_space = spaces.Discrete(2)
+
+    def reset(self, **_):
+        return 2**63, {}
+
+
 class Wordy(Counter):
     def __init__(self):
         self.observation_space = spaces.Dict(mission=spaces.Text(5))
@@ -238,6 +246,7 @@ class Wordy(Counter):
             r"worker 0, env 1: .*obs has shape \(1,\), but its space says \(4,\)",
         ),
         (partial(Wrong, np.full(4, 0.5)), None, "obs holds 0.5, but its space says int64"),
+        (Vast, None, f"obs holds {2**63}, but its space says int64"),
         (Wordy, None, r'obs\["mission"\] has the space Text'),
         (Counter, lambda obs: obs[:, :1], r"policy's action has shape \(2, 1\), .* says \(2,\)"),
         (Counter, lambda obs: obs[:, 0] - 1, r"from -1 to 0, which is outside Discrete\(1000\)"),

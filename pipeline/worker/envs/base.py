@@ -9,7 +9,7 @@ from gymnasium import Space, spaces
 
 from pipeline.data.blocks import aligned_supply
 from pipeline.data.part import ACTION
-from pipeline.data.schema import Columns, Leaf, Schema, as_array, conform
+from pipeline.data.schema import Columns, Leaf, Schema, as_array, assignable, conform
 from pipeline.data.spaces import leaf_spaces, schema_of
 from pipeline.data.tree import show, unflatten
 from pipeline.policy.pulse import ENV, Pulse
@@ -37,7 +37,9 @@ class Envs(ABC):
         self.envs, self.width, self.pulse = envs, width, pulse
         self.action_space = action_space
         self.obs_schema: Schema = schema_of(observation_space, "obs")
-        self._obs_leaves = [(path, path[1:], *leaf) for path, leaf in self.obs_schema.items()]
+        self._obs_leaves = [
+            (path, path[1:], *leaf, assignable(leaf)) for path, leaf in self.obs_schema.items()
+        ]
         self._action_spaces = leaf_spaces(action_space, ("action",))
         self._supplies = [
             (path, aligned_supply((width, *shape), dtype))
@@ -47,6 +49,8 @@ class Envs(ABC):
         #: The settings that some environment has taken.
         self.configured: set[str] = set()
         self._info = {key: as_array(default, (key,)) for key, default in info.items()}
+        leaves = {key: Leaf(x.dtype, x.shape) for key, x in self._info.items()}
+        self._info_leaves = [(key, leaf, assignable(leaf)) for key, leaf in leaves.items()]
 
     @abstractmethod
     def reset(self, seeds: list[int]) -> Columns:
@@ -95,7 +99,7 @@ class Envs(ABC):
 
     def _put(self, batch: Columns, where: Any, obs: Any, leading: tuple[int, ...] = ()) -> None:
         """Copies an observation into `batch` at an index, if it fits its space."""
-        for path, keys, dtype, shape in self._obs_leaves:
+        for path, keys, dtype, shape, fitting in self._obs_leaves:
             x, shape = obs, leading + shape
             try:
                 for key in keys:
@@ -104,9 +108,16 @@ class Envs(ABC):
                 raise ValueError(
                     f"The observation lacks {show(path)}, which its space has."
                 ) from None
-            if not (type(x) is np.ndarray and x.shape == shape and x.dtype is dtype):
+            if type(x) is np.ndarray:
+                fits = x.shape == shape and (x.dtype is dtype or x.dtype in fitting)
+            else:
+                fits = not shape and type(x) in fitting
+            if not fits:
                 x = conform(x, Leaf(dtype, shape), path)
-            batch[path][where] = x
+            try:
+                batch[path][where] = x
+            except OverflowError:
+                raise ValueError(f"{show(path)} holds {x}, but its space says {dtype}.") from None
 
     def _blank_info(self) -> Columns:
         return {
@@ -114,10 +125,15 @@ class Envs(ABC):
         }
 
     def _put_info(self, batch: Columns, e: int, info: Mapping[str, Any]) -> None:
-        for key, default in self._info.items():
+        for key, leaf, fitting in self._info_leaves:
             if key in info:
-                like = Leaf(default.dtype, default.shape)
-                batch[(key,)][e] = conform(info[key], like, ("info", key), "its default")
+                if type(x := info[key]) not in fitting:
+                    x = conform(x, leaf, ("info", key), "its default")
+                try:
+                    batch[(key,)][e] = x
+                except OverflowError:
+                    name, dtype = show(("info", key)), leaf.dtype
+                    raise ValueError(f"{name} holds {x}, but its default says {dtype}.") from None
 
     def _batched(self, actions: Columns) -> Any:
         """A vector env's action."""
