@@ -17,7 +17,8 @@ log = logging.getLogger("pipeline")
 def read_part(answer: Answer, body: Body, spec: Spec, segments: Reader, keep: bool) -> Part | None:
     """None if the chunk is lost: its worker died with its shared memory, or made it wrongly.
 
-    The collector has checked the layout, but does not read bodies.
+    The collector has checked the layout, but does not read bodies. Raises `PermissionError` if the
+    worker's shared memory is closed to this process.
     """
     arrays = unpack(answer.layout, body)
     if answer.shared:
