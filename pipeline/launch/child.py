@@ -11,6 +11,7 @@ import pipeline as pl
 from pipeline.data.errors import Refused
 from pipeline.launch.orders import Orders, Post
 from pipeline.policy.pulse import Pulse
+from pipeline.wire.sockets import ipc_path
 
 #: The exit status of a process that the collector turned away, which a restart would not help.
 REFUSED = 78
@@ -49,8 +50,8 @@ def nearest(orders: Orders) -> str:
     """The socket file, which brings shared memory with it, for a worker beside the learner."""
     from pipeline.wire import segments
 
-    folder = os.path.dirname(orders.local.removeprefix("ipc://"))
-    near = orders.host == segments.host() and os.path.isdir(folder)
+    path = ipc_path(orders.local)
+    near = orders.host == segments.host() and path and os.path.isdir(path.parent)
     return orders.local if near else orders.endpoint
 
 
