@@ -1,7 +1,6 @@
 """Feeds damaged messages to a ledger, under a memory cap. What passes must be readable."""
 
 import collections
-import contextlib
 import logging
 import random
 import resource
@@ -64,7 +63,11 @@ for trial in range(40_000):
         codec.decode(codec.encode(send.message, send.body))
         outcomes[type(send.message).__name__] += 1
         delivered = isinstance(send.message, m.Answer) and send.message.has_chunk
-        with contextlib.suppress(PermissionError):  # for which a learner asks for the chunk again
-            if delivered and (part := read_part(*send[1:], spec, segments.Reader(1), keep=True)):
-                pl.Chunk([part]).transitions()
+        try:
+            part = delivered and read_part(*send[1:], spec, segments.Reader(1), keep=True)
+        except PermissionError as error:  # for which a learner asks for the chunk again
+            assert "denies access to the shared memory" in str(error)
+            continue
+        if part:
+            pl.Chunk([part]).transitions()
 print(*(name for name in ("malformed", "Refusal", "Answer") if outcomes[name] > 500))
