@@ -7,19 +7,20 @@ import torch
 from pipeline.data.batches import Batch, at_once, split
 from pipeline.data.tensors import CPU
 from pipeline.data.tree import flatten
-from pipeline.replay.shards import Shards
+from pipeline.replay.store import Store
 
 
 class Ahead:
-    """Draws together as many samples as were asked for between the stores' last two changes.
+    """Draws together as many samples as were asked for between the store's last two changes.
 
     What goes unused is given back to the random generator, so the samples are exactly those that
     drawing one at a time would give. Call `give_back` before anything else uses the generator.
     """
 
-    def __init__(self, shards: Shards) -> None:
-        self._shards, self._device, self._n = shards, shards.stores[0].device, 0
-        self._ids: list[range] = []
+    def __init__(self, store: Store) -> None:
+        self._store, self._n = store, 0
+        #: Says which ids were live.
+        self._ids = b""
         #: Samples of that size from those rows: so far, and in the run before.
         self._given = self._expected = 0
         self._row_bytes = 0
@@ -29,7 +30,7 @@ class Ahead:
     def sample(
         self, n: int, device: torch.device, draw: Callable[[int, torch.device, int], Batch]
     ) -> Batch:
-        ids = [store.ids for store in self._shards.stores]
+        ids = self._store.shards.rings.tobytes()
         if (
             ids != self._ids
             or n != self._n
@@ -57,9 +58,9 @@ class Ahead:
 
     def _most(self, n: int, device: torch.device) -> int:
         """Rows that pass through the host go at its pace, and a GPU should not wait for many."""
-        return at_once(n, self._row_bytes, device if device == self._device else CPU)
+        return at_once(n, self._row_bytes, device if device == self._store.device else CPU)
 
     def _now(self, device: torch.device) -> tuple:
         """What else a sample depends on. A shared buffer has a generator for each process."""
         stream = device != CPU and device.type == "cuda" and torch.cuda.current_stream(device.index)
-        return self._shards.rng, device, stream, torch.is_inference_mode_enabled()
+        return self._store.rng, device, stream, torch.is_inference_mode_enabled()

@@ -14,19 +14,18 @@ from pipeline.data.batches import Batch
 from pipeline.data.checks import whole
 from pipeline.data.chunk import Chunk, Device
 from pipeline.data.ids import id_array, join_ids
-from pipeline.data.schema import Columns, scalar
-from pipeline.data.tensors import CPU, usable_device
-from pipeline.data.transfer import download, upload_columns
-from pipeline.data.tree import unflatten
+from pipeline.data.schema import as_array, scalar
+from pipeline.data.tensors import usable_device
+from pipeline.data.transfer import download
 from pipeline.replay import files
 from pipeline.replay.ahead import Ahead
 from pipeline.replay.links import ROW
 from pipeline.replay.memory import Memory, SharedMemory, check_room
 from pipeline.replay.priorities import Prioritized
-from pipeline.replay.shards import Shards
+from pipeline.replay.shards import Rules, by_shard
 from pipeline.replay.steps import Steps
-from pipeline.replay.tables import Tensors
-from pipeline.replay.view import WEIGHT, View
+from pipeline.replay.store import Store
+from pipeline.replay.view import View
 
 _MAX_CAPACITY = 10**9
 
@@ -84,13 +83,16 @@ class ReplayBuffer:
             raise ValueError(
                 "A shared buffer lives on the host. Use sample(n, device=...) for a GPU."
             )
-        view = View(gamma, n_step, window)
+        self._view = View(gamma, n_step, window)
         seed = secrets.randbits(63) if seed is None else whole("seed", seed, 0)
         kind = SharedMemory if shared else Memory
         self._memory = shared if isinstance(shared, SharedMemory) else kind()
-        self._shards = self._build(self.device, priority, view, self._memory, seed)
-        self._stores = self._shards.stores
-        self._ahead = None if priority else Ahead(self._shards)  # priorities change between samples
+        reserved = self._view.own_names() + ["weight"] * bool(priority)
+        self._store = Store(
+            self.capacity, self._rules(), self.device, priority, reserved, self._memory, seed
+        )
+        self._shards = self._store.shards
+        self._ahead = None if priority else Ahead(self._store)  # priorities change between samples
         self._steps: Steps | None = None
         #: Ids and priorities that are on their way from a GPU.
         self._updates: list[Callable[[], list[Any]]] = []
@@ -108,13 +110,13 @@ class ReplayBuffer:
                 f"add takes a pl.Chunk, not {type(chunk).__name__}. See Chunk.from_arrays."
             )
         self._stop_drawing_ahead()  # a pool may place rows at random
-        shards, added = self._shards, []
-        priorities = list(map(self._stores[0].initial_priorities, chunk.parts))
+        store, added = self._store, []
+        priorities = list(map(store.initial_priorities, chunk.parts))
         for part in chunk.parts:
-            shards.admit(part.schema, part.frame_stack)
+            store.admit(part.schema, part.frame_stack)
         for part, initial in zip(chunk.parts, priorities, strict=True):
-            shard = shards.place(part.worker if chunk.worker is None else chunk.worker)
-            added.append(shards.append(shard, part, initial))
+            worker = part.worker if chunk.worker is None else chunk.worker
+            added.append(store.add(self._shards.place(worker, store.rng), part, initial))
         return join_ids(added)
 
     def add_step(
@@ -140,14 +142,14 @@ class ReplayBuffer:
     def repeat(self, ids: Any) -> Sequence[int]:
         """Appends these rows again, with the largest priority so far, and returns their new ids."""
         ids = id_array(ids)
-        groups, new = self._shards.live(ids), np.empty_like(ids)
+        self._shards.slots(ids)  # refuses those that are not live
+        groups, new = by_shard(ids), np.empty_like(ids)
         for shard, own, _ in groups:
-            if len(own) > (room := self._stores[shard].capacity):
+            if len(own) > (room := self._shards.size[shard]):
                 raise ValueError(f"Cannot repeat {len(own)} rows where there is room for {room}.")
         for shard, own, places in groups:
-            added = self._shards.named(shard, self._stores[shard].repeat(own))
-            new[places] = id_array(added)
-        return added if len(groups) == 1 else new.tolist()
+            new[places] = id_array(added := self._store.repeat(shard, own))
+        return new.tolist() if groups[1:] else added if groups else range(0)
 
     # Reading
 
@@ -162,21 +164,18 @@ class ReplayBuffer:
     @locked
     def all(self, device: Device | None = None) -> Batch:
         """Every row as `sample` would give it, by id."""
-        if self._shards.schema is None:
+        if self._store.schema is None:
             raise ValueError("The buffer is empty, and has no columns yet.")
         target = self.device if device is None else usable_device(device)
-        ids = [id_array(store.ids) for store in self._stores]
-        gathered, computed = self._shards.read(ids, target)
-        if self.priority:  # nothing was drawn, so there is no bias to correct
-            computed[WEIGHT] = np.ones(len(self._shards), np.float32)
-        return _deliver(gathered, computed, target)
+        ids = self._shards.all_ids()  # nothing was drawn, so there is no bias to correct
+        weights = np.ones(len(ids), np.float32) if self.priority else None
+        return self._view.read(self._store, ids, weights, target)
 
     @locked
     def total_reward(self, ids: Any) -> float:
         """The sum of these rows' own rewards."""
-        groups = self._shards.live(id_array(ids))
-        rewards = [self._stores[shard].rewards(own) for shard, own, _ in groups]
-        return float(sum(some.sum(dtype=np.float64) for some in rewards))
+        slots = self._shards.slots(id_array(ids))
+        return float(self._store.rows["reward"][slots].sum(dtype=np.float64))
 
     @locked
     def __len__(self) -> int:
@@ -186,14 +185,13 @@ class ReplayBuffer:
     @locked
     def ids(self) -> Sequence[int]:
         """The ids of the rows held."""
-        groups = [self._shards.named(shard, store.ids) for shard, store in enumerate(self._stores)]
-        return join_ids(groups)
+        return join_ids(list(map(self._shards.ids, range(self._shards.count))))
 
     @property
     @locked
     def nbytes(self) -> int:
         """All storage, on the host and the device."""
-        return sum(store.nbytes for store in self._stores)
+        return self._store.nbytes
 
     # Priorities
 
@@ -207,17 +205,14 @@ class ReplayBuffer:
         if getattr(ids, "is_cuda", False) or getattr(values, "is_cuda", False):
             self._updates.append(download(ids, values))
         else:
-            self._prioritize(ids, values)
+            self._prioritize_now(ids, values)
 
     @locked
     def priorities(self, ids: Any) -> torch.Tensor:
         """These rows' priorities, as float64 on the host."""
         self._need_priorities()
-        ids = id_array(ids)
-        values = np.empty(len(ids))
-        for shard, own, places in self._shards.live(ids):
-            values[places] = self._stores[shard].priorities(own)
-        return torch.from_numpy(values)
+        assert self._store.tree is not None
+        return torch.from_numpy(self._store.tree.values[self._shards.slots(id_array(ids))])
 
     @property
     def beta(self) -> float:
@@ -233,7 +228,8 @@ class ReplayBuffer:
     @locked
     def drop_oldest(self, n: int) -> None:
         """Drops `n` rows, or as many as there are. In a pool, each shard gives up its share."""
-        self._shards.drop_oldest(whole("n", n, 0))
+        for shard, share in self._shards.shares(whole("n", n, 0)):
+            self._store.drop_oldest(shard, share)
 
     def clear(self) -> None:
         """Drops every row. Ids go on from where they were."""
@@ -243,7 +239,7 @@ class ReplayBuffer:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes everything to one file, which replaces any earlier one only when it is whole."""
         self._stop_drawing_ahead()
-        files.save(path, type(self)._KIND, self._options(), self._shards.rng, self._stores)
+        files.save(path, type(self)._KIND, self._options(), self._store)
 
     @classmethod
     def load(
@@ -254,8 +250,8 @@ class ReplayBuffer:
         with files.opened(path, cls._KIND) as saved:
             buffer = cls(**saved.options, device=device, shared=shared)
             if saved.schema:
-                buffer._shards.admit(saved.schema, saved.frame_stack)
-            saved.restore(buffer._shards.rng, buffer._stores)
+                buffer._store.admit(saved.schema, saved.frame_stack)
+            saved.restore(buffer._store)
         return buffer
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -264,7 +260,7 @@ class ReplayBuffer:
                 "Only a buffer with shared=True can be passed on. To copy one, save and load it."
             )
         options = self._options() | {"priority": self.priority and replace(self.priority)}
-        options |= {"seed": self._shards.seed, "shared": self._memory}
+        options |= {"seed": self._store.seed, "shared": self._memory}
         return _attach, (type(self), options)
 
     def __repr__(self) -> str:
@@ -274,25 +270,25 @@ class ReplayBuffer:
 
     _KIND = "ReplayBuffer"
 
-    def _build(self, *arguments: Any) -> Shards:
-        return Shards([self.capacity], *arguments)
+    def _rules(self) -> Rules:
+        return Rules()
 
     def _options(self) -> dict[str, Any]:
-        return {"capacity": self.capacity, "priority": self.priority, **vars(self._shards.view)}
+        return {"capacity": self.capacity, "priority": self.priority, **vars(self._view)}
 
     # Helpers
 
     def _catch_up(self) -> None:
-        if self.shared and self._shards.pid != os.getpid():
+        if self.shared and self._store.pid != os.getpid():
             self._steps = None  # that episode is another process's
-        self._shards.refresh()
+        self._store.refresh()
         if self._steps:
             self._steps.flush()
         while self._updates:
-            self._shards.prioritize(*self._updates.pop(0)())
+            self._prioritize(*self._updates.pop(0)())
 
     def _draw(self, n: int, target: torch.device, count: int = 1) -> Batch:
-        return _deliver(*self._shards.sample(n, target, count), target)
+        return self._view.read(self._store, *self._store.draw(n, count), target)
 
     def _stop_drawing_ahead(self) -> None:
         if self._ahead:
@@ -302,12 +298,19 @@ class ReplayBuffer:
         if self.shared or self._updates or self._steps is None:
             self._catch_up()
         self._stop_drawing_ahead()
-        self._steps = self._steps or Steps(self._shards, step)
+        self._steps = self._steps or Steps(self._store, step)
         return self._steps.add(step, *outcome)
 
-    @locked
     def _prioritize(self, ids: Any, values: Any) -> None:
-        self._shards.prioritize(ids, values)
+        ids = id_array(ids)
+        if getattr(values, "dtype", None) is torch.bfloat16:
+            values = values.float()
+        values = self._need_priorities().checked(as_array(values, ("values",)))
+        if len(values) != len(ids):
+            raise ValueError(f"There are {len(ids)} ids but {len(values)} priorities.")
+        self._store.prioritize(ids, values)
+
+    _prioritize_now = locked(_prioritize)
 
     def _need_priorities(self) -> Prioritized:
         if self.priority is None:
@@ -317,17 +320,7 @@ class ReplayBuffer:
         return self.priority
 
 
-def _deliver(gathered: Tensors, computed: Columns, target: torch.device) -> Batch:
-    if target == CPU:
-        for path, array in computed.items():
-            gathered[path] = torch.from_numpy(array)
-    else:
-        gathered |= upload_columns(computed, target)
-    batch: Batch = unflatten(gathered)
-    return batch
-
-
 def _attach[B: "ReplayBuffer"](cls: type[B], options: dict[str, Any]) -> B:
     buffer = cls(**options)
-    buffer._shards.pid = 0
+    buffer._store.pid = 0
     return buffer

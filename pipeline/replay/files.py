@@ -23,9 +23,10 @@ from pipeline.data.spec import MAX_FRAME_STACK
 from pipeline.data.tree import Path as ColumnPath
 from pipeline.data.tree import is_tree
 from pipeline.replay.drafts import replacing
-from pipeline.replay.links import END, FIRST, FRAMES
+from pipeline.replay.form import Form
+from pipeline.replay.links import FRAMES
 from pipeline.replay.priorities import Prioritized
-from pipeline.replay.store import Form, Store
+from pipeline.replay.store import Store
 from pipeline.replay.tables import row_bytes
 
 FORMAT, VERSION = "pipeline replay", 1
@@ -59,46 +60,53 @@ class _Header(_Stamp):
     shards: list[_Shard]
 
 
-def save(
-    path: str | os.PathLike[str],
-    kind: str,
-    options: dict[str, Any],
-    rng: np.random.Generator,
-    stores: list[Store],
-) -> None:
-    state, first = rng.bit_generator.state, stores[0]
+def save(path: str | os.PathLike[str], kind: str, options: dict[str, Any], store: Store) -> None:
+    state = store.rng.bit_generator.state
     words = hex(state["state"]["state"]), hex(state["state"]["inc"])
     random_state = (*words, state["has_uint32"], state["uinteger"])
     options = options | {"priority": options["priority"] and asdict(options["priority"])}
-    form = None if first.schema is None else Form.of(first.schema, first.frame_stack)
+    form = None if store.schema is None else Form.of(store.schema, store.frame_stack)
     with replacing(Path(path)) as file, zipfile.ZipFile(file, "w") as archive:
-        shards = [_write_store(archive, i, store) for i, store in enumerate(stores)] if form else []
+        shards = list(_write_shards(archive, store)) if form else []
         header = _Header(FORMAT, VERSION, kind, options, random_state, form, shards)
         archive.writestr(zipfile.ZipInfo("header.json"), msgspec.json.encode(header))
 
 
-def _write_store(archive: zipfile.ZipFile, shard: int, store: Store) -> _Shard:
+def _write_shards(archive: zipfile.ZipFile, store: Store) -> Iterator[_Shard]:
+    """Each shard's frames are numbered from 0."""
+
     def write(name: str, pieces: Iterable[np.ndarray]) -> None:
         with archive.open(f"{shard}/{name}", "w", force_zip64=True) as member:
             for piece in pieces:
                 member.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
 
-    slots = np.arange(store.ids.start, store.ids.stop) % store.capacity
-    frames = store.frames[: store.counters[FRAMES]]
-    (used,) = frames["visits"].nonzero()
-    renumbered = np.full(len(frames), -1, np.int32)
-    renumbered[used] = np.arange(len(used))
-    for field, dtype in _ROW_FIELDS.items():
-        values = store.rows[field][slots]
-        write(field, [(renumbered[values] if field == "frame" else values).astype(dtype)])
-    earlier = renumbered[frames["earlier"][used]]
-    write("earlier", [np.where(earlier < 0, renumbered[used], earlier).astype("<i4")])
-    if store.tree:
-        write("priority", [store.tree.values[slots].astype("<f8")])
-    for name, path, pieces in _bulk(store, slots, used):
-        write(name, (store.read(rows, [path])[path] for rows in pieces))
-    largest = store.tree.largest if store.tree else 1.0
-    return _Shard(store.ids.start, len(slots), len(used), largest)
+    renumbered = np.full(store.counters[FRAMES], -1, np.int32)
+    for shard, used in enumerate(_frames_by_shard(store)):
+        slots, renumbered[used] = store.shards.live_slots(shard), np.arange(len(used))
+        for field, dtype in _ROW_FIELDS.items():
+            values = store.rows[field][slots]
+            write(field, [(renumbered[values] if field == "frame" else values).astype(dtype)])
+        earlier = renumbered[store.frames["earlier"][used]]
+        write("earlier", [np.where(earlier < 0, renumbered[used], earlier).astype("<i4")])
+        renumbered[used] = -1
+        if store.tree:
+            write("priority", [store.tree.values[slots].astype("<f8")])
+        for name, path, pieces in _bulk(store, slots, used):
+            write(name, (store.read(rows, [path])[path] for rows in pieces))
+        largest = store.tree.largest if store.tree else 1.0
+        yield _Shard(store.shards.first[shard], len(slots), len(used), largest)
+
+
+def _frames_by_shard(store: Store) -> list[np.ndarray]:
+    """Those that its rows' walks visit, in order."""
+    count = store.shards.count
+    owners = np.full(store.counters[FRAMES], count, np.uint16)
+    for shard in range(count):
+        frames = store.rows["frame"][store.shards.live_slots(shard)]
+        for _ in range(store.depth + 1):
+            owners[frames], frames = shard, store.frames["earlier"][frames]
+    ends = np.bincount(owners, minlength=count).cumsum()
+    return np.split(owners.argsort(kind="stable"), ends)[:count]
 
 
 def _bulk(
@@ -126,17 +134,18 @@ class Saved:
         self.schema = _checked(form) if form else None
         self.frame_stack = form.frame_stack if form else None
 
-    def restore(self, rng: np.random.Generator, stores: list[Store]) -> None:
+    def restore(self, store: Store) -> None:
         state, inc, has_uint32, uinteger = self._header.random_state
-        rng.bit_generator.state = {
+        store.rng.bit_generator.state = {
             "bit_generator": "PCG64",
             "state": {"state": int(state, 16), "inc": int(inc, 16)},
             "has_uint32": has_uint32,
             "uinteger": uinteger,
         }
         if self.schema:
-            for i, (store, shard) in enumerate(zip(stores, self._header.shards, strict=True)):
-                _read_store(self._archive, i, store, shard)
+            for i, shard in zip(range(store.shards.count), self._header.shards, strict=True):
+                _read_shard(self._archive, i, store, shard)
+            store.rebuild()
 
 
 @contextmanager
@@ -187,7 +196,7 @@ def _checked(form: Form) -> Schema:
     return schema
 
 
-def _read_store(archive: zipfile.ZipFile, number: int, store: Store, shard: _Shard) -> None:
+def _read_shard(archive: zipfile.ZipFile, number: int, store: Store, shard: _Shard) -> None:
     def read(name: str, dtype: Any, shapes: list[tuple[int, ...]]) -> Iterator[np.ndarray]:
         sizes = [math.prod(shape) * np.dtype(dtype).itemsize for shape in shapes]
         if archive.getinfo(f"{number}/{name}").file_size != sum(sizes):
@@ -196,7 +205,8 @@ def _read_store(archive: zipfile.ZipFile, number: int, store: Store, shard: _Sha
             for shape, size in zip(shapes, sizes, strict=True):
                 yield np.frombuffer(bytearray(member.read(size)), dtype).reshape(shape)
 
-    if shard.rows > store.capacity or shard.frames > len(store.frames):
+    taken = int(store.counters[FRAMES])
+    if shard.rows > store.shards.size[number] or taken + shard.frames > len(store.frames):
         raise ValueError("it has more rows than its capacity")
     (earlier,) = read("earlier", "<i4", [(shard.frames,)])
     fields = {name: next(read(name, dtype, [(shard.rows,)])) for name, dtype in _ROW_FIELDS.items()}
@@ -207,20 +217,20 @@ def _read_store(archive: zipfile.ZipFile, number: int, store: Store, shard: _Sha
     ):
         if len(values) and not 0 <= values.min() <= values.max() < limit:
             raise ValueError("its rows are linked to rows that it does not have")
-    slots = np.arange(shard.first, shard.first + shard.rows) % store.capacity
+    store.shards.first[number], store.shards.end[number] = shard.first, shard.first + shard.rows
+    slots = store.shards.live_slots(number)
+    frames, store.counters[FRAMES] = taken + np.arange(shard.frames), taken + shard.frames
     for name, values in fields.items():
-        store.rows[name][slots] = values
-    store.frames["earlier"][: shard.frames] = earlier
+        store.rows[name][slots] = frames[values] if name == "frame" else values
+    store.frames["earlier"][frames] = frames[earlier]
     if store.priority and store.tree:
         (priorities,) = read("priority", "<f8", [(shard.rows,)])
         priorities = store.priority.checked(np.append(priorities, shard.largest_priority))
         store.tree.values[slots], store.tree.record[0] = priorities[:-1], priorities[-1]
 
     assert store.schema is not None
-    for name, path, pieces in _bulk(store, slots, np.arange(shard.frames)):
+    for name, path, pieces in _bulk(store, slots, frames):
         dtype, shape = store.schema[path]
         arrays = read(name, dtype, [(len(rows), *shape) for rows in pieces])
         for rows, values in zip(pieces, arrays, strict=True):
             store.table.write(np.column_stack([rows, np.arange(len(rows))]), {path: values})
-    store.counters[[FIRST, END, FRAMES]] = shard.first, shard.first + shard.rows, shard.frames
-    store.rebuild()

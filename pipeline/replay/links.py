@@ -1,12 +1,12 @@
 """Kernels that keep the rows and their frames linked.
 
-Row `id` lives in slot `id % capacity`, and is live while `FIRST <= id < END`. It knows how many ids
-`ahead` and `behind` its neighbours in the episode are, or 0 if it has none.
+Each but `rebuild` is given one shard's `rows`, the counters of its `ring`, and its own ids. A row
+knows how many ids `ahead` and `behind` its neighbours in the episode are, or 0 if it has none.
 
-Observations are pooled frames. A row points at the newest frame of its `next_obs`, and each frame
-at the one before it (an episode's first, at itself). So `obs`, `next_obs` and their stacks are one
-walk of `depth + 1` frames, and a frame is freed when no live row's walk visits it. Free frames are
-chained through `earlier`.
+Observations are frames from a stock that all shards share. A row points at the newest frame of its
+`next_obs`, and each frame at the one before it (an episode's first, at itself). So `obs`,
+`next_obs` and their stacks are one walk of `depth + 1` frames, and a frame is freed when no live
+row's walk visits it. Free frames are chained through `earlier`.
 
 `FIRST` rises before anything is overwritten and `END` after everything is written. So the live rows
 are whole at every instant, and `rebuild` can recover the rest after a kill.
@@ -15,6 +15,7 @@ are whole at every instant, and `rebuild` can recover the rest after a kill.
 import numpy as np
 
 from pipeline.data.kernel import kernel
+from pipeline.replay.shards import END, FIRST, SIZE, START
 
 ROW = np.dtype(
     [
@@ -30,17 +31,22 @@ ROW = np.dtype(
 )
 FRAME = np.dtype([("earlier", np.uint32), ("visits", np.int32)])
 
-#: The counters: the live ids; the first free frame, plus one; and how many have ever been used.
-FIRST, END, FREE, FRAMES = range(4)
+#: The stock's counters: the first free frame, plus one, and how many have ever been used.
+FREE, FRAMES = range(2)
 
 
 @kernel
 def evict(
-    rows: np.ndarray, frames: np.ndarray, counters: np.ndarray, depth: int, first: int
+    rows: np.ndarray,
+    ring: np.ndarray,
+    frames: np.ndarray,
+    stock: np.ndarray,
+    depth: int,
+    first: int,
 ) -> None:
     """Drops the rows below id `first`, newest first, so that their frames are reused in order."""
-    start, stop, free = counters[FIRST], min(first, counters[END]), counters[FREE]
-    counters[FIRST] = max(start, first)
+    start, stop, free = ring[FIRST], min(first, ring[END]), stock[FREE]
+    ring[FIRST] = max(start, first)
     slot = stop % len(rows)
     for _ in range(start, stop):
         slot = (slot if slot else len(rows)) - 1
@@ -52,7 +58,7 @@ def evict(
             if frame["visits"] == 0:
                 frame["earlier"], free = free, np.int64(f) + 1
             f = earlier
-    counters[FREE] = free
+    stock[FREE] = free
 
 
 @kernel
@@ -76,8 +82,9 @@ def _new_frame(frames: np.ndarray, free: int, used: int, earlier: int) -> tuple[
 @kernel
 def append(
     rows: np.ndarray,
+    ring: np.ndarray,
     frames: np.ndarray,
-    counters: np.ndarray,
+    stock: np.ndarray,
     steps: int,
     reward: np.ndarray,
     terminated: np.ndarray,
@@ -94,9 +101,9 @@ def append(
     finals after its frames.
     """
     (length, width), depth, capacity = reward.shape, stacks.shape[2], len(rows)
-    id = counters[END]
-    evict(rows, frames, counters, depth, id + steps - capacity)
-    first, free, used, slot = counters[FIRST], counters[FREE], counters[FRAMES], id % capacity
+    id, start = ring[END], ring[START]
+    evict(rows, ring, frames, stock, depth, id + steps - capacity)
+    first, free, used, slot = ring[FIRST], stock[FREE], stock[FRAMES], id % capacity
     kept = min(steps, capacity)
     copies = np.empty((kept * (depth + 2), 2), np.int64)
     n, m, one = np.uint64(0), np.uint64(kept), np.uint64(1)  # unsigned indices need no sign check
@@ -128,29 +135,34 @@ def append(
                 row["terminated"], row["truncated"] = terminated[t, e], truncated[t, e]
                 copies[m, 0] = f
                 copies[m, 1] = final if cut[t, e] else stacks[t + 1, e, depth - 1]
-                copies[n, 0], copies[n, 1] = slot, t * width + e
+                copies[n, 0], copies[n, 1] = start + slot, t * width + e
                 n, m = n + one, m + one
                 if not (cut[t, e] | terminated[t, e] | truncated[t, e]):
                     last[e] = id
             id += 1
             slot = slot + 1 if slot + 1 < capacity else 0
-    counters[FREE], counters[FRAMES] = free, used
+    stock[FREE], stock[FRAMES] = free, used
     return copies[:m]
 
 
 @kernel
 def append_again(
-    rows: np.ndarray, frames: np.ndarray, counters: np.ndarray, depth: int, ids: np.ndarray
+    rows: np.ndarray,
+    ring: np.ndarray,
+    frames: np.ndarray,
+    stock: np.ndarray,
+    depth: int,
+    ids: np.ndarray,
 ) -> None:
     """Appends copies of live rows, sharing their frames, and leaves `END` to the caller.
 
     Copies are linked where their originals were, if they come in that order.
     """
-    capacity, end = len(rows), counters[END]
+    capacity, end = len(rows), ring[END]
     copies = rows[ids % capacity]
     for row in copies:
         hold(frames, row["frame"], depth)
-    evict(rows, frames, counters, depth, end + len(ids) - capacity)
+    evict(rows, ring, frames, stock, depth, end + len(ids) - capacity)
     unlinked = {np.int64(-1): 0}  # the position of each id's latest copy that has no successor
     for i, id in enumerate(ids):
         row = copies[i]
@@ -163,39 +175,26 @@ def append_again(
 
 
 @kernel
-def rebuild(rows: np.ndarray, frames: np.ndarray, counters: np.ndarray, depth: int) -> None:
+def rebuild(
+    rows: np.ndarray, rings: np.ndarray, frames: np.ndarray, stock: np.ndarray, depth: int
+) -> None:
     """Derives the rest from the live rows' `frame` and `ahead`, and the frames' `earlier`."""
-    capacity, first = len(rows), counters[FIRST]
-    end = counters[END] = max(first, counters[END])
-    for f in range(counters[FRAMES]):
+    for f in range(stock[FRAMES]):
         frames[f]["visits"] = 0
-    for id in range(first, end):
-        rows[id % capacity]["behind"] = 0
-    for id in range(first, end):
-        row = rows[id % capacity]
-        hold(frames, row["frame"], depth)
-        row["obs_frame"] = frames[row["frame"]]["earlier"]
-        if id + row["ahead"] >= end:
-            row["ahead"] = 0
-        elif row["ahead"]:
-            rows[(id + row["ahead"]) % capacity]["behind"] = row["ahead"]
-    counters[FREE] = 0
-    for f in range(counters[FRAMES]):
+    for shard in range(len(rings)):
+        first, start, size = rings[shard, FIRST], rings[shard, START], rings[shard, SIZE]
+        end = rings[shard, END] = max(first, rings[shard, END])
+        for id in range(first, end):
+            rows[start + id % size]["behind"] = 0
+        for id in range(first, end):
+            row = rows[start + id % size]
+            hold(frames, row["frame"], depth)
+            row["obs_frame"] = frames[row["frame"]]["earlier"]
+            if id + row["ahead"] >= end:
+                row["ahead"] = 0
+            elif row["ahead"]:
+                rows[start + (id + row["ahead"]) % size]["behind"] = row["ahead"]
+    stock[FREE] = 0
+    for f in range(stock[FRAMES]):
         if frames[f]["visits"] == 0:
-            frames[f]["earlier"], counters[FREE] = counters[FREE], f + 1
-
-
-@kernel
-def first_outside(ids: np.ndarray, low: int, high: int) -> int:
-    for i, id in enumerate(ids):
-        if not low <= id < high:
-            return i
-    return -1
-
-
-@kernel
-def ids_at(points: np.ndarray, scale: float, first: int, end: int) -> np.ndarray:
-    ids = np.empty(len(points), np.int64)
-    for i, point in enumerate(points):
-        ids[i] = min(first + int(point * scale), end - 1)
-    return ids
+            frames[f]["earlier"], stock[FREE] = stock[FREE], f + 1

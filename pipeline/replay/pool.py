@@ -1,24 +1,11 @@
 """Several buffers behind the calls of one."""
 
-from collections.abc import Iterator
-from itertools import accumulate, pairwise
-from typing import Any, Literal, NamedTuple
-
-import numpy as np
-import torch
+from typing import Any, Literal
 
 from pipeline.data.checks import one_of, whole
-from pipeline.data.part import Part
-from pipeline.data.rows import Rows
-from pipeline.data.schema import Columns
-from pipeline.data.tensors import CPU
-from pipeline.data.transfer import upload
 from pipeline.replay.buffer import ReplayBuffer
-from pipeline.replay.shards import Shards
-from pipeline.replay.tables import Tensors
-from pipeline.replay.view import ID, WEIGHT
+from pipeline.replay.shards import Rules
 
-_SHARD_BITS = 48
 _MAX_SHARDS = 4096
 
 
@@ -62,98 +49,10 @@ class Pool(ReplayBuffer):
         self.drop_every = drop_every if drop_every is None else whole("drop_every", drop_every, 1)
         super().__init__(capacity, **options)
 
-    def _build(self, *arguments: Any) -> Shards:
-        share, extra = divmod(self.capacity, self.shards)
+    def _rules(self) -> Rules:
         drops = (self.drop_block or 0, self.drop_every or 1)
-        rules = _Rules(self.placement == "balanced", self.evict_block, *drops)
-        return _Several(rules, [share + (i < extra) for i in range(self.shards)], *arguments)
+        return Rules(self.shards, self.placement == "balanced", self.evict_block, *drops)
 
     def _options(self) -> dict[str, Any]:
         own = ("shards", "placement", "evict_block", "drop_block", "drop_every")
         return super()._options() | {name: getattr(self, name) for name in own}
-
-
-class _Rules(NamedTuple):
-    balanced: bool
-    evict_block: int
-    drop_block: int
-    drop_every: int
-
-
-class _Several(Shards):
-    def __init__(self, rules: _Rules, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._rules = rules
-
-    def place(self, worker: int) -> int:
-        if not self._rules.balanced:
-            return worker % len(self.stores)
-        sizes = np.array([len(store.ids) for store in self.stores])
-        odds = 1 / sizes if sizes.all() else sizes == 0
-        return int(self.rng.choice(len(sizes), p=odds / odds.sum()))
-
-    def append(self, shard: int, part: Part, priorities: np.ndarray | None) -> range:
-        store, rules = self.stores[shard], self._rules
-        first = store.ids.start
-        ids = store.add(part, priorities)
-        rest_of_block = (first - store.ids.start) % rules.evict_block
-        drops = ids.stop // rules.drop_every - ids.start // rules.drop_every
-        store.drop_oldest(rest_of_block + drops * rules.drop_block)
-        return self.named(shard, ids)
-
-    def named(self, shard: int, ids: range) -> range:
-        return range((shard << _SHARD_BITS) + ids.start, (shard << _SHARD_BITS) + ids.stop)
-
-    def read(self, ids: list[np.ndarray], target: torch.device) -> tuple[Tensors, Columns]:
-        reads, device = [], self.stores[0].device
-        for shard in [shard for shard, own in enumerate(ids) if len(own)] or [0]:
-            reads.append(self.view.read(self.stores[shard], ids[shard], device))
-            reads[-1][1][ID] = ids[shard] + (shard << _SHARD_BITS)
-        gathered, computed = reads[0]
-        return (
-            {path: _join([tensors[path] for tensors, _ in reads], target) for path in gathered},
-            {path: np.concatenate([arrays[path] for _, arrays in reads]) for path in computed},
-        )
-
-    def _split(self, ids: np.ndarray) -> Iterator[tuple[int, np.ndarray, Any]]:
-        shards = ids >> _SHARD_BITS
-        for shard in np.unique(shards).tolist():
-            places = shards == shard
-            if not 0 <= shard < len(self.stores):
-                raise LookupError(f"The id {ids[places][0]} was never given out.")
-            yield shard, ids[places] - (shard << _SHARD_BITS), places
-
-    def _draw(
-        self,
-        points: np.ndarray,
-        scale: float,
-        masses: list[float],
-        target: torch.device,
-        count: int,
-    ) -> tuple[Tensors, Columns]:
-        """Each shard is read once. Within a sample, rows are in the order of their shards."""
-        points = points * scale
-        order = points.argsort()
-        points, starts = points[order], [0.0, *accumulate(masses)]
-        while not masses[-1]:  # rounding must not push a point into an empty shard
-            masses = masses[:-1]
-        cuts = [0, *points.searchsorted(starts[1 : len(masses)]).tolist(), len(points)]
-        found = [
-            store.find(points[low:high] - start, 1.0)
-            for store, start, (low, high) in zip(self.stores, starts, pairwise(cuts), strict=False)
-        ]
-        gathered, computed = self.read([ids for ids, _ in found], target)
-        if self.priority:
-            computed[WEIGHT] = np.concatenate([mass for _, mass in found])
-        if count > 1:
-            by_sample = (order // (len(order) // count)).astype(np.uint16).argsort(kind="stable")
-            there = upload([by_sample], target)
-            gathered = {path: Rows(column).select(there) for path, column in gathered.items()}
-            computed = {path: column.take(by_sample, 0) for path, column in computed.items()}
-        return gathered, computed
-
-
-def _join(pieces: list[torch.Tensor], target: torch.device) -> torch.Tensor:
-    if pieces[0].is_cpu and target != CPU:
-        return upload([piece.numpy() for piece in pieces], target)
-    return torch.cat(pieces).to(target)

@@ -47,9 +47,7 @@ class Prioritized:
 class SumTree:
     """Parents are recomputed from their children, never adjusted, so rounding does not build up."""
 
-    def __init__(
-        self, capacity: int, priority: Prioritized, memory: Memory, largest: np.ndarray
-    ) -> None:
+    def __init__(self, capacity: int, priority: Prioritized, memory: Memory) -> None:
         self._shape = (priority.alpha, priority.eps)
         starts, size = [0], capacity
         while len(starts) == 1 or size > 1:
@@ -60,8 +58,8 @@ class SumTree:
         self._nodes = memory.array((starts[-1] + 1,), np.float64)
         #: Each slot's priority.
         self.values = memory.array((capacity,), np.float64)
-        #: One number that a pool's trees share: the largest priority so far, or 0.
-        self.record = largest
+        #: One number: the largest priority so far, or 0.
+        self.record = memory.array((1,), np.float64)
 
     @property
     def total(self) -> float:
@@ -75,19 +73,19 @@ class SumTree:
     def nbytes(self) -> int:
         return self._nodes.nbytes + self.values.nbytes
 
-    def set(self, ids: np.ndarray, values: np.ndarray, first: int) -> None:
-        """Ignores ids below `first`. A negative value empties its slot."""
-        _set(self._nodes, self._starts, self.values, self.record, ids, values, first, *self._shape)
+    def set(self, slots: np.ndarray, values: np.ndarray) -> None:
+        """Ignores slot -1. A negative value empties its slot."""
+        _set(self._nodes, self._starts, self.values, self.record, slots, values, *self._shape)
 
-    def rebuild(self, ids: np.ndarray) -> None:
+    def rebuild(self, slots: np.ndarray) -> None:
         """Recomputes every node from the priorities of these, the live rows."""
         self._nodes[:] = 0
-        self.set(ids, self.values[ids % len(self.values)], 0)
+        self.set(slots, self.values[slots])
 
-    def find(self, points: np.ndarray, scale: float, first: int) -> tuple[np.ndarray, np.ndarray]:
-        """The ids and masses of the rows at `points * scale` of the cumulative mass."""
+    def find(self, points: np.ndarray, scale: float) -> tuple[np.ndarray, np.ndarray]:
+        """The slots at `points * scale` of the cumulative mass, and their masses."""
         mass = np.empty(len(points))
-        return _find(self._nodes, self._starts, points, scale, first, len(self.values), mass), mass
+        return _find(self._nodes, self._starts, points, scale, mass), mass
 
 
 @kernel
@@ -105,23 +103,20 @@ def _set(
     starts: np.ndarray,
     priorities: np.ndarray,
     record: np.ndarray,
-    ids: np.ndarray,
+    slots: np.ndarray,
     values: np.ndarray,
-    first: int,
     alpha: float,
     eps: float,
 ) -> None:
-    capacity, largest = len(priorities), record[0]
-    changed, n = np.empty(len(ids), np.int64), 0
+    changed, n, largest = np.empty(len(slots), np.int64), 0, record[0]
     value, mass = -1.0, 0.0
-    for i, id in enumerate(ids):
-        if id >= first:
+    for i, slot in enumerate(slots):
+        if slot >= 0:
             if values[i] != value:
                 value = values[i]
                 mass = (value + eps) ** alpha if value >= 0 else 0.0
                 largest = max(largest, value)
-            changed[n] = slot = id % capacity
-            priorities[slot], nodes[slot] = value, mass
+            changed[n], priorities[slot], nodes[slot] = slot, value, mass
             n += 1
     record[0] = largest
     for level in range(len(starts) - 1):
@@ -141,13 +136,7 @@ def _set(
 
 @kernel
 def _find(
-    nodes: np.ndarray,
-    starts: np.ndarray,
-    points: np.ndarray,
-    scale: float,
-    first: int,
-    capacity: int,
-    mass: np.ndarray,
+    nodes: np.ndarray, starts: np.ndarray, points: np.ndarray, scale: float, mass: np.ndarray
 ) -> np.ndarray:
     left, node = points * scale, np.zeros(len(points), np.int64)
     for level in range(len(starts) - 2, -1, -1):
@@ -162,7 +151,7 @@ def _find(
             prefetch(nodes, below)
             prefetch(nodes, below + _FAN // 2)
     for i in range(len(node)):
-        mass[i], node[i] = nodes[node[i]], first + (node[i] - first) % capacity
+        mass[i] = nodes[node[i]]
     return node
 
 

@@ -1,141 +1,171 @@
-"""The stores behind a buffer, and the ids by which users know their rows."""
+"""Which ids are live, and the slots of their rows. A plain buffer is a pool of one shard.
 
-import os
+Each shard is a ring: a run of the store's slots, which its own ids 0, 1, ... go round. Users know a
+row by that id with the shard's number in the bits from 48 up.
+"""
+
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from pipeline.data.ids import id_array
-from pipeline.data.part import Part
-from pipeline.data.schema import Columns, Schema, as_array
+from pipeline.data.kernel import kernel
 from pipeline.replay.memory import Memory
-from pipeline.replay.priorities import Prioritized
-from pipeline.replay.store import Store
-from pipeline.replay.tables import Tensors
-from pipeline.replay.view import WEIGHT, View
+
+#: A ring's counters: it holds its own ids `FIRST <= id < END`, in `SIZE` slots from `START`.
+FIRST, END, START, SIZE = range(4)
+_BITS = 48
+_OWN = 2**_BITS - 1
+
+
+class Rules(NamedTuple):
+    """How a store is sharded. `Pool` describes them."""
+
+    shards: int = 1
+    balanced: bool = False
+    evict_block: int = 1
+    drop_block: int = 0
+    drop_every: int = 1
 
 
 class Shards:
-    """One store, whose ids are its own. A pool's subclass has several.
-
-    Before any use, lock the memory and `refresh`.
-    """
-
-    def __init__(
-        self,
-        shares: list[int],
-        device: torch.device,
-        priority: Prioritized | None,
-        view: View,
-        memory: Memory,
-        seed: int,
-    ) -> None:
-        self.priority, self.view, self.memory, self.seed = priority, view, memory, seed
-        self.rng = np.random.default_rng(seed)
-        self._handles, largest = memory.array((1,), np.int64), memory.array((1,), np.float64)
-        self.stores = [Store(share, device, priority, memory, largest) for share in shares]
-        #: The process that this handle belongs to.
-        self.pid = os.getpid()
+    def __init__(self, capacity: int, rules: Rules, memory: Memory) -> None:
+        self.rules, self.count = rules, rules.shards
+        self.rings = memory.array((self.count, 4), np.int64)
+        sizes = capacity // self.count + (np.arange(self.count) < capacity % self.count)
+        self.rings[:, START], self.rings[:, SIZE] = sizes.cumsum() - sizes, sizes
+        #: By shard, as Python's integers.
+        self.first, self.end, self.start, self.size = (column.data for column in self.rings.T)
 
     def __len__(self) -> int:
-        return sum(len(store.ids) for store in self.stores)
+        """The number of live rows."""
+        return sum(self.end) - sum(self.first)
 
-    @property
-    def schema(self) -> Schema | None:
-        return self.stores[0].schema
+    def ids(self, shard: int) -> range:
+        return named(shard, self.first[shard], self.end[shard])
 
-    def refresh(self) -> None:
-        if self.memory.shared and self.pid != os.getpid():
-            # Each process draws its own rows, and continues only its own episodes.
-            self._handles += 1
-            self.rng = np.random.default_rng([self.seed, int(self._handles[0])])
-            self.pid = os.getpid()
-            for store in self.stores:
-                store.forget_open_parts()
-        for store in self.stores:
-            store.refresh()
+    def all_ids(self) -> np.ndarray:
+        return np.concatenate([id_array(self.ids(shard)) for shard in range(self.count)])
 
-    def admit(self, schema: Schema, frame_stack: int | None) -> None:
-        """Takes on the first schema, and refuses others."""
-        if self.schema is None:
-            self.view.check_names(schema, self.priority is not None)
-        for i, store in enumerate(self.stores):
-            store.admit(schema, frame_stack, stores=len(self.stores) - i)
+    def slots(self, ids: np.ndarray, evicted_too: bool = False) -> np.ndarray:
+        """Of live rows. Other ids are refused, unless evicted ones are to have -1."""
+        slots = np.empty(len(ids), np.int64)
+        if (stray := _locate(self.rings, ids, evicted_too, slots)) >= 0:
+            id = int(ids[stray])
+            held = self.ids(shard := min(max(id >> _BITS, 0), self.count - 1))
+            fate = "has been evicted" if 0 <= id < held.start else "was never given out"
+            holder = f"Shard {shard}" if self.count > 1 else "The buffer"
+            raise LookupError(f"The id {id} {fate}. {holder} holds {held}.")
+        return slots
 
-    def sample(self, n: int, target: torch.device, count: int) -> tuple[Tensors, Columns]:
-        """`count` samples of `n` rows, one after another. With priorities, `count` must be 1."""
-        masses = list(map(Store.mass, self.stores))
-        if not any(masses):
-            why = "every priority is 0, and so is eps" if len(self) else "the buffer is empty"
-            raise ValueError(f"Cannot sample: {why}.")
-        points = self.rng.random(count * n)
-        if self.priority is None:
-            return self._draw(points, sum(masses), masses, target, count)
-        points += np.arange(n)  # one draw from each of n equal shares of the mass
-        gathered, computed = self._draw(points, sum(masses) / n, masses, target, 1)
-        computed[WEIGHT] = self.priority.weights(computed[WEIGHT])
-        return gathered, computed
+    def live_slots(self, shard: int) -> np.ndarray:
+        """Oldest first."""
+        return self.slots(id_array(self.ids(shard)))
 
-    def prioritize(self, ids: Any, values: Any) -> None:
-        assert self.priority is not None
-        ids = id_array(ids)
-        if getattr(values, "dtype", None) is torch.bfloat16:
-            values = values.float()
-        values = self.priority.checked(as_array(values, ("values",)))
-        if len(values) != len(ids):
-            raise ValueError(f"There are {len(ids)} ids but {len(values)} priorities.")
-        for shard, own, places in self.live(ids, evicted_too=True):
-            self.stores[shard].prioritize(own, values[places])
+    def ring_slots(self, shard: int, own: np.ndarray) -> np.ndarray:
+        """For a shard's own ids, live or not."""
+        return np.asarray(self.start[shard] + own % self.size[shard])
 
-    def drop_oldest(self, n: int) -> None:
-        """Each shard gives up its share."""
-        size = len(self)
-        n, seen, dropped = min(n, size), 0, 0
-        for store in self.stores if n else ():
-            seen += len(store.ids)
-            store.drop_oldest(seen * n // size - dropped)
-            dropped = seen * n // size
-
-    def live(self, ids: np.ndarray, evicted_too: bool = False) -> list[tuple[int, np.ndarray, Any]]:
-        """Each shard with its own ids among these, and their places. Stray ids are refused."""
-        groups = list(self._split(ids))
-        for shard, own, _ in groups:
-            self.stores[shard].check_ids(own, evicted_too)
-        return groups
-
-    # What a pool does differently
-
-    def place(self, worker: int) -> int:
+    def place(self, worker: int, rng: np.random.Generator) -> int:
         """The shard for this worker's next rows."""
-        return 0
+        if not self.rules.balanced:
+            return worker % self.count
+        lengths = self.rings[:, END] - self.rings[:, FIRST]
+        odds = 1 / lengths if lengths.all() else lengths == 0
+        return int(rng.choice(self.count, p=odds / odds.sum()))
 
-    def append(self, shard: int, part: Part, priorities: np.ndarray | None) -> range:
-        return self.stores[0].add(part, priorities)
+    def surplus(self, start: int, added: int, evicted: int) -> int:
+        """The rows that a shard must drop after an append from its own id `start`."""
+        _, _, evict_block, drop_block, every = self.rules
+        return -evicted % evict_block + ((start + added) // every - start // every) * drop_block
 
-    def named(self, shard: int, ids: range) -> range:
-        """A shard's own ids as users know them."""
-        return ids
+    def shares(self, n: int) -> Iterator[tuple[int, int]]:
+        """Each shard and its part of `n` rows, in proportion to its length."""
+        total, seen, given = len(self), 0, 0
+        for shard in range(self.count if total else 0):
+            seen += len(self.ids(shard))
+            due = seen * min(n, total) // total
+            yield shard, due - given
+            given = due
 
-    def read(self, ids: list[np.ndarray], target: torch.device) -> tuple[Tensors, Columns]:
-        """These rows of each shard."""
-        return self.view.read(self.stores[0], ids[0], target)
 
-    def _split(self, ids: np.ndarray) -> Iterator[tuple[int, np.ndarray, Any]]:
-        yield 0, ids, slice(None)
+def named(shard: int, first: int, end: int) -> range:
+    """A run of a shard's own ids, as users know them."""
+    return range((shard << _BITS) + first, (shard << _BITS) + end)
 
-    def _draw(
-        self,
-        points: np.ndarray,
-        scale: float,
-        masses: list[float],
-        target: torch.device,
-        count: int,
-    ) -> tuple[Tensors, Columns]:
-        """The rows at `points * scale` of the cumulative mass, with their masses as `weight`."""
-        ids, mass = self.stores[0].find(points, scale)
-        gathered, computed = self.view.read(self.stores[0], ids, target)
-        if mass is not None:
-            computed[WEIGHT] = mass
-        return gathered, computed
+
+def by_shard(ids: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray]]:
+    """Each shard that these name, with its own ids among them and their places."""
+    shards = ids >> _BITS
+    places = {shard: shards == shard for shard in np.unique(shards).tolist()}
+    return [(shard, ids[own] & _OWN, own) for shard, own in places.items()]
+
+
+@kernel
+def slot_of(rings: np.ndarray, id: int) -> int:
+    shard = np.uint64(id >> _BITS)  # unsigned numbers need no sign checks
+    return rings[shard, START] + np.int64(np.uint64(id & _OWN) % np.uint64(rings[shard, SIZE]))  # type: ignore[no-any-return]
+
+
+@kernel
+def slot_after(rings: np.ndarray, id: int, slot: int, steps: int) -> int:
+    """Going less than once round the ring that has this id, which needs no division."""
+    shard = np.uint64(id >> _BITS)
+    size = rings[shard, SIZE]
+    return slot + steps - size * (slot + steps >= rings[shard, START] + size)  # type: ignore[no-any-return]
+
+
+@kernel
+def evicted(rings: np.ndarray, id: int) -> bool:
+    return id & _OWN < rings[np.uint64(id >> _BITS), FIRST]  # type: ignore[no-any-return]
+
+
+@kernel
+def ids_at(rings: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The live ids at these shares of the way through them all."""
+    starts, ids = np.empty(len(rings) + 1, np.int64), np.empty(len(points), np.int64)
+    starts[0] = 0
+    for shard in range(len(rings)):
+        starts[shard + 1] = starts[shard] + rings[shard, END] - rings[shard, FIRST]
+    total = starts[len(rings)]
+    for i, point in enumerate(points):
+        row = min(int(point * total), total - 1)
+        shard = _last_up_to(starts, len(rings), row)
+        ids[i] = (shard << _BITS) + rings[shard, FIRST] + row - starts[shard]
+    return ids
+
+
+@kernel
+def ids_in(rings: np.ndarray, slots: np.ndarray) -> np.ndarray:
+    """The ids of the live rows in these slots."""
+    ids, starts = np.empty(len(slots), np.int64), rings[:, START]
+    for i, slot in enumerate(slots):
+        shard = _last_up_to(starts, len(rings), slot)
+        first = rings[shard, FIRST]
+        later = (slot - rings[shard, START] - first) % rings[shard, SIZE]
+        ids[i] = (shard << _BITS) + first + later
+    return ids
+
+
+@kernel
+def _last_up_to(values: np.ndarray, count: int, limit: int) -> int:
+    """Among the first `count`, which rise. It has no branch that random limits would mispredict."""
+    low = 0
+    while count > 1:
+        half = count // 2
+        low += half * (values[np.uint64(low + half)] <= limit)
+        count -= half
+    return low
+
+
+@kernel
+def _locate(rings: np.ndarray, ids: np.ndarray, evicted_too: bool, slots: np.ndarray) -> int:
+    """Returns the place of the first id to refuse, or -1."""
+    for i, id in enumerate(ids):
+        if not (0 <= id >> _BITS < len(rings) and id & _OWN < rings[id >> _BITS, END]):
+            return i
+        slots[i] = -1 if evicted(rings, id) else slot_of(rings, id)
+        if slots[i] < 0 and not evicted_too:
+            return i
+    return -1

@@ -8,8 +8,8 @@ from pipeline.data.arrays import part_from_arrays
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID, Part
 from pipeline.data.schema import Columns, Schema, as_array, conform, differences
 from pipeline.data.tree import Path, flatten, rename, unflatten
-from pipeline.replay.shards import Shards
-from pipeline.replay.store import PRIORITY
+from pipeline.replay.shards import named
+from pipeline.replay.store import PRIORITY, Store
 from pipeline.replay.tables import row_bytes
 
 _MOST_STEPS, _MOST_BYTES = 256, 2**20
@@ -17,14 +17,14 @@ _OUTCOME = (REWARD, TERMINATED, TRUNCATED)
 
 
 class Steps:
-    """Call `flush` before anything else reads or changes the shards."""
+    """Call `flush` before anything else reads or changes the store."""
 
-    def __init__(self, shards: Shards, first: dict[str, Any]) -> None:
-        schema = shards.schema or _schema_of(first, shards)
-        shards.admit(schema, None)
-        self._shards, self._shard, self.count = shards, 0, 0
+    def __init__(self, store: Store, first: dict[str, Any]) -> None:
+        schema = store.schema or _schema_of(first, store)
+        store.admit(schema, None)
+        self._store, self._shard, self.count = store, 0, 0
         fitting = _MOST_BYTES // sum(row_bytes(schema).values())
-        self._room = 1 if shards.memory.shared else max(1, min(_MOST_STEPS, fitting))
+        self._room = 1 if store.memory.shared else max(1, min(_MOST_STEPS, fitting))
         arrays = {
             p: np.ones((self._room + 1, 1, *shape), dtype) for p, (dtype, shape) in schema.items()
         }
@@ -44,25 +44,25 @@ class Steps:
 
     def add(self, step: dict[str, Any], reward: float, terminated: bool, truncated: bool) -> range:
         """The id that the step will have."""
-        shards, values = self._shards, self._checked(step)
-        if shards.priority and PRIORITY in values:
-            shards.priority.checked(values[PRIORITY])
-        if self._expected is None and len(shards.stores) > 1:  # a new episode chooses its shard
+        store, values = self._store, self._checked(step)
+        if store.priority and PRIORITY in values:
+            store.priority.checked(values[PRIORITY])
+        if self._expected is None and store.shards.count > 1:  # a new episode chooses its shard
             self.flush()
-            self._shard = shards.place(0)
+            self._shard = store.shards.place(0, store.rng)
         self._append(values, reward, terminated, truncated)
-        end = shards.stores[self._shard].end + self.count
+        end = store.shards.end[self._shard] + self.count
         if self.count == self._room:
             self.flush()
-        return shards.named(self._shard, range(end - 1, end))
+        return named(self._shard, end - 1, end)
 
     def flush(self) -> None:
         if not self.count:
             return
-        store, part = self._shards.stores[self._shard], self._part()
+        store, part = self._store, self._part()
         store.refresh()
         try:
-            self._shards.append(self._shard, part, store.initial_priorities(part))
+            store.add(self._shard, part, store.initial_priorities(part))
         finally:
             for frames in self._frames.values():
                 frames[0] = frames[self.count]
@@ -116,10 +116,10 @@ class Steps:
         return Part(columns, frames, cut, finals, key=self._key, follows=follows)
 
 
-def _schema_of(step: dict[str, Any], shards: Shards) -> Schema:
+def _schema_of(step: dict[str, Any], store: Store) -> Schema:
     """Of a buffer's first step. If that is refused, the buffer must stay without a schema."""
     step = step | {"reward": 0.0, "terminated": False, "truncated": False}
     rows = {path: as_array(leaf, path)[None, None] for path, leaf in flatten(step).items()}
     part = part_from_arrays(unflatten(rows), None)
-    shards.stores[0].initial_priorities(part)
+    store.initial_priorities(part)
     return part.schema

@@ -1,89 +1,83 @@
-"""One ring of transitions: its links, frames, bulk columns and priorities, kept in step."""
+"""A buffer's transitions: their ids, links, frames, bulk columns and priorities, kept in step."""
 
+import os
 from collections import OrderedDict
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import numpy as np
 import torch
 
+from pipeline.data.ids import id_array
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID, Part
-from pipeline.data.schema import DTYPE_NAMES, DTYPES, Columns, Leaf, Schema, differences
+from pipeline.data.schema import Columns, Schema, differences
 from pipeline.data.tensors import CPU
 from pipeline.data.tree import Path, rename
 from pipeline.replay import links
 from pipeline.replay.device import DeviceTable, free_memory
-from pipeline.replay.links import END, FIRST, FRAME, FRAMES, ROW
+from pipeline.replay.form import Form
+from pipeline.replay.links import FRAME, FRAMES, ROW
 from pipeline.replay.memory import Memory, check_room
 from pipeline.replay.priorities import Prioritized, SumTree
+from pipeline.replay.shards import Rules, Shards, ids_at, ids_in, named
 from pipeline.replay.tables import HostTable, Names, Table, row_bytes
 
-#: More counters: whether a change is half done, and the length of the shared `Form`.
-_DIRTY, _FORM, _COUNTERS = range(FRAMES + 1, FRAMES + 4)
+#: Counters after the stock's: whether a change is half done, the length of the shared `Form`, and
+#: how many other processes have used the store.
+_DIRTY, _FORM, _GUESTS, _COUNTERS = range(FRAMES + 1, FRAMES + 5)
 _FORM_BYTES = 2**20
 _MAX_FRAMES = 2**31 - 2
 _MAX_OPEN_PARTS = 2**14
+_NO_IDS = np.empty(0, np.int64)
 _IN_ROWS = (REWARD, TERMINATED, TRUNCATED, VALID)
 PRIORITY: Path = ("priority",)
 
 
-@dataclass(frozen=True)
-class Form:
-    """A schema as plain values, for shared memory and for files."""
-
-    columns: tuple[tuple[Path, str, tuple[int, ...]], ...]
-    frame_stack: int | None
-
-    @classmethod
-    def of(cls, schema: Schema, frame_stack: int | None) -> "Form":
-        return cls(
-            tuple((p, DTYPE_NAMES[x.dtype], x.shape) for p, x in schema.items()), frame_stack
-        )
-
-    def schema(self) -> Schema:
-        return {path: Leaf(DTYPES[dtype], shape) for path, dtype, shape in self.columns}
-
-
 class Store:
-    """Before any use, lock its memory and `refresh` it."""
+    """Before any use, lock its memory and `refresh` it. No column may have a `reserved` name."""
 
     def __init__(
         self,
         capacity: int,
+        rules: Rules,
         device: torch.device,
         priority: Prioritized | None,
+        reserved: list[str],
         memory: Memory,
-        largest: np.ndarray,
+        seed: int,
     ) -> None:
         self.capacity, self.device, self.priority, self.memory = capacity, device, priority, memory
+        self._reserved, self.seed, self.rng = reserved, seed, np.random.default_rng(seed)
+        #: The process that this handle belongs to.
+        self.pid = os.getpid()
         self.counters = memory.array((_COUNTERS,), np.int64)
         self._cells = memoryview(self.counters)
         self._form = memory.array((_FORM_BYTES,), np.uint8) if memory.shared else None
-        self.rows = memory.array((capacity,), ROW)
-        self.tree = SumTree(capacity, priority, memory, largest) if priority else None
+        self.shards, self.rows = Shards(capacity, rules, memory), memory.array((capacity,), ROW)
+        #: What the kernels in `links` take of each shard.
+        self._rings = list(
+            zip(np.split(self.rows, self.shards.start[1:]), self.shards.rings, strict=True)
+        )
+        self.tree = SumTree(capacity, priority, memory) if priority else None
         self.schema: Schema | None = None
         self.frame_stack: int | None = None
-        #: Each environment's latest id, by the key of a part that may yet be continued.
-        self._open: OrderedDict[Hashable, np.ndarray] = OrderedDict()
+        #: By the key of a part that may be continued: its shard, and each environment's last id.
+        self._open: OrderedDict[Hashable, tuple[int, np.ndarray]] = OrderedDict()
 
     def refresh(self) -> None:
         """Catches up with other processes, and mends what a kill or an interrupt left half done."""
-        if self.schema is None and self._form is not None and self._cells[_FORM]:
-            form = msgspec.json.decode(self._form[: self._cells[_FORM]].tobytes(), type=Form)
-            self._allocate(form.schema(), form.frame_stack)
+        if self._form is not None:
+            if self.pid != os.getpid():  # each draws its own rows, and continues its own episodes
+                self._cells[_GUESTS] += 1
+                self.rng = np.random.default_rng([self.seed, self._cells[_GUESTS]])
+                self._open.clear()
+                self.pid = os.getpid()
+            if self.schema is None and self._cells[_FORM]:
+                form = msgspec.json.decode(self._form[: self._cells[_FORM]].tobytes(), type=Form)
+                self._allocate(form.schema(), form.frame_stack)
         if self._cells[_DIRTY]:
             self.rebuild()
-
-    @property
-    def ids(self) -> range:
-        return range(self._cells[FIRST], self._cells[END])
-
-    @property
-    def end(self) -> int:
-        """The next id."""
-        return self._cells[END]
 
     @property
     def nbytes(self) -> int:
@@ -93,10 +87,10 @@ class Store:
         frames = max(self.capacity, self._cells[FRAMES])
         return total + frames * FRAME.itemsize + self.table.nbytes(frames)
 
-    def admit(self, schema: Schema, frame_stack: int | None, stores: int = 1) -> None:
-        """Takes on the first schema, if that many such `stores` would fit, and refuses others."""
+    def admit(self, schema: Schema, frame_stack: int | None) -> None:
+        """Takes on the first schema, if it would fit, and refuses others."""
         if self.schema is None:
-            self._check_first(schema, frame_stack, stores)
+            self._check_first(schema, frame_stack)
             self._allocate(schema, frame_stack)
             if self._form is not None:
                 form = msgspec.json.encode(Form.of(schema, frame_stack))
@@ -113,117 +107,104 @@ class Store:
             return None
         return self.priority.checked(part.columns[PRIORITY][part.columns[VALID]])
 
-    def add(self, part: Part, priorities: np.ndarray | None) -> range:
+    def add(self, shard: int, part: Part, priorities: np.ndarray | None) -> range:
         """Appends a part whose schema has been admitted."""
-        start, columns, width = self._cells[END], part.columns, part.cut.shape[1]
-        last = self._open.pop(part.follows, None)
-        if last is None or len(last) != width:
+        shards, columns, width = self.shards, part.columns, part.cut.shape[1]
+        earlier_shard, last = self._open.pop(part.follows, (-1, _NO_IDS))
+        if earlier_shard != shard or len(last) != width:
             last = np.empty(width, np.int64)
             last.fill(-1)
         elif part.restarted is not None:
             last[part.restarted] = -1
 
+        (rows, ring), first, start = self._rings[shard], shards.first[shard], shards.end[shard]
         self._cells[_DIRTY] = 1
-        flags = columns[TERMINATED], columns[TRUNCATED], columns[VALID], part.cut
+        outcome = columns[REWARD], columns[TERMINATED], columns[TRUNCATED], columns[VALID], part.cut
         copies = links.append(
-            self.rows,
-            self.frames,
-            self.counters,
-            part.steps,
-            columns[REWARD],
-            *flags,
-            part.stacks,
-            last,
+            rows, ring, self.frames, self.counters, part.steps, *outcome, part.stacks, last
         )
-        kept = min(part.steps, self.capacity)
+        kept = min(part.steps, len(rows))
         self.table.write(copies[kept:], part.frames, part.finals)
         self.table.write(copies[:kept], columns)
-        ids = self._commit(start, part.steps, priorities)
+        ids = self._commit(shard, part.steps, copies[:kept, 0], priorities)
 
         if part.key is not None:
-            self._open[part.key] = last
+            self._open[part.key] = shard, last
             if len(self._open) > _MAX_OPEN_PARTS:
                 self._open.popitem(last=False)
+        if surplus := shards.surplus(start, part.steps, shards.first[shard] - first):
+            self.drop_oldest(shard, surplus)
         return ids
 
-    def repeat(self, ids: np.ndarray) -> range:
-        """Appends live rows again. They share their frames with the originals."""
-        start = self._cells[END]
-        if not len(ids):
-            return range(start, start)
-        values = self.read(ids % self.capacity, self.column_paths)
+    def repeat(self, shard: int, own: np.ndarray) -> range:
+        """Appends live rows again, by a shard's own ids. They share the originals' frames."""
+        values = self.read(self.shards.ring_slots(shard, own), self.column_paths)
+        order = np.arange(len(own))
+        slots = self.shards.ring_slots(shard, self.shards.end[shard] + order)
         self._cells[_DIRTY] = 1
-        links.append_again(self.rows, self.frames, self.counters, self.depth, ids)
-        order = np.arange(len(ids))
-        self.table.write(np.column_stack([(start + order) % self.capacity, order]), values)
-        return self._commit(start, len(ids), None)
+        links.append_again(*self._rings[shard], self.frames, self.counters, self.depth, own)
+        self.table.write(np.column_stack([slots, order]), values)
+        return self._commit(shard, len(own), slots, None)
 
-    def drop_oldest(self, n: int) -> None:
-        if ids := self.ids[:n]:
+    def drop_oldest(self, shard: int, n: int) -> None:
+        if own := range(self.shards.first[shard], self.shards.end[shard])[:n]:
             self._cells[_DIRTY] = 1
-            links.evict(self.rows, self.frames, self.counters, self.depth, ids.stop)
+            links.evict(*self._rings[shard], self.frames, self.counters, self.depth, own.stop)
             if self.tree:
-                self.tree.set(np.arange(ids.start, ids.stop), np.full(len(ids), -1.0), 0)
+                self.tree.set(self.shards.ring_slots(shard, id_array(own)), np.full(len(own), -1.0))
             self._cells[_DIRTY] = 0
 
-    def check_ids(self, ids: np.ndarray, evicted_too: bool = False) -> None:
-        stray = links.first_outside(ids, 0 if evicted_too else self._cells[FIRST], self._cells[END])
-        if stray >= 0:
-            fate = "has been evicted" if 0 <= ids[stray] < self.end else "was never given out"
-            raise LookupError(f"The id {ids[stray]} {fate}. The buffer holds {self.ids}.")
-
-    def mass(self) -> float:
-        """Of all rows. Without priorities, each has 1."""
-        return self.tree.total if self.tree else float(self._cells[END] - self._cells[FIRST])
-
-    def find(self, points: np.ndarray, scale: float) -> tuple[np.ndarray, np.ndarray | None]:
-        """The ids at `points * scale` of the cumulative mass and, if prioritized, their masses."""
-        if self.tree:
-            return self.tree.find(points, scale, self._cells[FIRST])
-        return links.ids_at(points, scale, self._cells[FIRST], self._cells[END]), None
-
-    def rewards(self, ids: np.ndarray) -> np.ndarray:
-        return np.asarray(self.rows["reward"][ids % self.capacity])
-
-    def priorities(self, ids: np.ndarray) -> np.ndarray:
-        assert self.tree is not None
-        return np.asarray(self.tree.values[ids % self.capacity])
+    def draw(self, n: int, count: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """The ids of `count` samples of `n` rows. With priorities, one sample and its weights."""
+        if not (mass := self.tree.total if self.tree else len(self.shards)):
+            why = "every priority is 0, and so is eps" if self.shards else "the buffer is empty"
+            raise ValueError(f"Cannot sample: {why}.")
+        points = self.rng.random(count * n)
+        if self.priority is None or self.tree is None:
+            return ids_at(self.shards.rings, points), None
+        points += np.arange(n)  # one draw from each of n equal shares of the mass
+        slots, masses = self.tree.find(points, mass / n)
+        return ids_in(self.shards.rings, slots), self.priority.weights(masses)
 
     def prioritize(self, ids: np.ndarray, values: np.ndarray) -> None:
         assert self.tree is not None
+        slots = self.shards.slots(ids, evicted_too=True)
         self._cells[_DIRTY] = 1
-        self.tree.set(ids, values, self._cells[FIRST])
+        self.tree.set(slots, values)
         self._cells[_DIRTY] = 0
 
     def rebuild(self) -> None:
-        links.rebuild(self.rows, self.frames, self.counters, self.depth)
+        links.rebuild(self.rows, self.shards.rings, self.frames, self.counters, self.depth)
         if self.tree:
-            self.tree.rebuild(np.arange(self.ids.start, self.ids.stop))
+            self.tree.rebuild(self.shards.slots(self.shards.all_ids()))
         self._cells[_DIRTY] = 0
-
-    def forget_open_parts(self) -> None:
-        """So that two processes never both continue one episode."""
-        self._open.clear()
 
     def read(self, rows: np.ndarray, paths: list[Path]) -> Columns:
         tensors = self.table.gather([(rows, rows.shape, [(path, path) for path in paths])], CPU)
         return {path: x.numpy() for path, x in tensors.items()}
 
-    def _commit(self, start: int, count: int, priorities: np.ndarray | None) -> range:
+    def _commit(
+        self, shard: int, count: int, slots: np.ndarray, priorities: np.ndarray | None
+    ) -> range:
+        """Makes new rows live. Those that were kept, the last ones, are in `slots`."""
         if self.tree:
             values = np.full(count, self.tree.largest) if priorities is None else priorities
-            self.tree.set(np.arange(start, start + count), values, self._cells[FIRST])
-        self._cells[END] = start + count
+            self.tree.set(slots.copy(), values[count - len(slots) :])
+        start = self.shards.end[shard]
+        self.shards.end[shard] = start + count
         self._cells[_DIRTY] = 0
-        return range(start, start + count)
+        return named(shard, start, start + count)
 
-    def _check_first(self, schema: Schema, frame_stack: int | None, stores: int) -> None:
+    def _check_first(self, schema: Schema, frame_stack: int | None) -> None:
+        for name, *_ in schema:
+            if name in self._reserved:
+                raise ValueError(f"Samples have a column {name!r} of their own. Rename yours.")
         if self.capacity * ((frame_stack or 1) + 1) > _MAX_FRAMES:
             raise ValueError(f"capacity * (frame_stack + 1) must be at most {_MAX_FRAMES:,}.")
         if self.priority and PRIORITY in schema and np.prod(schema[PRIORITY].shape) != 1:
             raise ValueError(f"priority must be one number a row, not {schema[PRIORITY]}.")
-        bulk = stores * self.capacity * sum(row_bytes(schema).values())
-        small = stores * (self.nbytes + self.capacity * FRAME.itemsize)
+        bulk = self.capacity * sum(row_bytes(schema).values())
+        small = self.nbytes + self.capacity * FRAME.itemsize
         check_room(small + bulk if self.device.type == "cpu" else small)
         if self.device.type == "cuda":
             check_room(bulk, free_memory(self.device), f"{self.device}'s memory")

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from pipeline.data.batches import Batch
 from pipeline.data.checks import number, whole
-from pipeline.data.schema import Columns, Schema
-from pipeline.data.tree import Path
+from pipeline.data.schema import Columns
+from pipeline.data.tensors import CPU
+from pipeline.data.transfer import upload_columns
+from pipeline.data.tree import unflatten
 from pipeline.replay import walk
 from pipeline.replay.store import Store
 from pipeline.replay.tables import Tensors
 
 _MAX_STEPS = 2**20
-ID: Path = ("id",)
-WEIGHT: Path = ("weight",)
 
 
 @dataclass(frozen=True)
@@ -32,26 +33,25 @@ class View:
             sides = tuple(whole("Each side of window", side, 0, _MAX_STEPS) for side in self.window)
             object.__setattr__(self, "window", sides)
 
-    def check_names(self, schema: Schema, prioritized: bool) -> None:
-        added = ["id", "discount"] + ["weight"] * prioritized
-        added += ["mask", "anchor"] * bool(self.window)
-        for path in schema:
-            if path[0] in added:
-                raise ValueError(f"Samples have a column {path[0]!r} of their own. Rename yours.")
+    def own_names(self) -> list[str]:
+        """Of the columns that it adds."""
+        return ["id", "discount"] + ["mask", "anchor"] * bool(self.window)
 
-    def read(self, store: Store, ids: np.ndarray, target: torch.device) -> tuple[Tensors, Columns]:
-        """The columns gathered for `target`, and the small ones computed on the host."""
-        computed: Columns = {ID: ids}
-        shape, flat = ids.shape, ids
+    def read(
+        self, store: Store, ids: np.ndarray, weights: np.ndarray | None, target: torch.device
+    ) -> Batch:
+        """The bulk columns are gathered for `target`, and the small ones computed on the host."""
+        computed: Columns = {("id",): ids}
+        shape, flat, rings = ids.shape, ids, store.shards.rings
         if self.window:
             anchor = np.zeros_like(ids)
-            window = walk.windows(store.rows, store.ids.start, ids, *self.window, anchor)
+            window = walk.windows(store.rows, rings, ids, *self.window, anchor)
             computed |= {("mask",): window >= 0, ("anchor",): anchor}
             shape, flat = window.shape, window.ravel()
         n, depth, names = len(flat), store.depth, store.names
         values, flags = np.empty((2, n), np.float32), np.empty((2, n), np.bool_)
         plan = walk.transitions(
-            store.rows, store.frames, flat, depth, self.n_step, self.gamma, values, flags
+            store.rows, rings, store.frames, flat, depth, self.n_step, self.gamma, values, flags
         )
         if self.window:
             values, flags = values.reshape(2, *shape), flags.reshape(2, *shape)
@@ -67,4 +67,16 @@ class View:
             reads.append((starts, ids.shape, names["state"]))
         if names["next_state"]:  # goes with `next_obs`
             reads.append((plan[n : 2 * n], shape, names["next_state"]))
-        return store.table.gather(reads, target), computed
+        if weights is not None:
+            computed[("weight",)] = weights
+        return _deliver(store.table.gather(reads, target), computed, target)
+
+
+def _deliver(gathered: Tensors, computed: Columns, target: torch.device) -> Batch:
+    if target == CPU:
+        for path, array in computed.items():
+            gathered[path] = torch.from_numpy(array)
+    else:
+        gathered |= upload_columns(computed, target)
+    batch: Batch = unflatten(gathered)
+    return batch

@@ -7,43 +7,45 @@ import numpy as np
 
 from pipeline.data.intrinsics import prefetch
 from pipeline.data.kernel import kernel
-
-
-@kernel
-def _slot(id: int, capacity: int) -> int:
-    return np.int64(np.uint64(id) % np.uint64(capacity))  # type: ignore[return-value]
+from pipeline.replay.shards import evicted, slot_after, slot_of
 
 
 @kernel
 def windows(
-    rows: np.ndarray, first: int, ids: np.ndarray, before: int, after: int, anchor: np.ndarray
+    rows: np.ndarray,
+    rings: np.ndarray,
+    ids: np.ndarray,
+    before: int,
+    after: int,
+    anchor: np.ndarray,
 ) -> np.ndarray:
     """Each row and its live neighbours, left-aligned and padded with -1.
 
     Adds the row's own position to `anchor`.
     """
-    n, capacity, at = len(ids), len(rows), ids.copy()
+    n, at = len(ids), ids.copy()
     for _ in range(before):
         for i in range(n):
-            behind = rows[_slot(at[i], capacity)]["behind"]
-            if behind and at[i] - behind >= first:
+            behind = rows[slot_of(rings, at[i])]["behind"]
+            if behind and not evicted(rings, at[i] - behind):
                 at[i] -= behind
                 anchor[i] += 1
-                prefetch(rows, _slot(at[i], capacity))
+                prefetch(rows, slot_of(rings, at[i]))
     window = np.empty((n, before + 1 + after), np.int64)
     for k in range(before + 1 + after):
         for i in range(n):
             window[i, k] = at[i]
             if at[i] >= 0:
-                ahead = rows[_slot(at[i], capacity)]["ahead"]
+                ahead = rows[slot_of(rings, at[i])]["ahead"]
+                prefetch(rows, slot_of(rings, at[i] + ahead))
                 at[i] = at[i] + ahead if ahead and k < anchor[i] + after else -1
-                prefetch(rows, _slot(at[i], capacity))
     return window
 
 
 @kernel
 def transitions(
     rows: np.ndarray,
+    rings: np.ndarray,
     frames: np.ndarray,
     ids: np.ndarray,
     depth: int,
@@ -58,13 +60,13 @@ def transitions(
     [2, n]. Returns what to gather, in one array: the slots of the rows [n], the slots where their
     walks ended [n], the frames of `obs` [n, depth], and those of `next_obs` [n, depth].
     """
-    n, capacity = len(ids), len(rows)
+    n = len(ids)
     plan = np.empty(2 * n * (1 + depth), np.int64)
     slots, ends = plan[:n], plan[n : 2 * n]
     stacks = plan[2 * n :].reshape(2, n, depth)
     total, discount = np.zeros(n), np.full(n, gamma)
     for i in range(n):
-        slots[i] = ends[i] = _slot(ids[i], capacity) if ids[i] >= 0 else -1
+        slots[i] = ends[i] = slot_of(rings, ids[i]) if ids[i] >= 0 else -1
         prefetch(rows, slots[i])
     for i in range(n):
         if ids[i] >= 0:
@@ -73,8 +75,7 @@ def transitions(
         moved = False
         for i in range(n):
             if ends[i] >= 0 and rows[ends[i]]["ahead"]:
-                end = ends[i] + rows[ends[i]]["ahead"]
-                ends[i] = end = end - capacity if end >= capacity else end
+                ends[i] = end = slot_after(rings, ids[i], ends[i], rows[ends[i]]["ahead"])
                 total[i] += discount[i] * rows[end]["reward"]
                 discount[i] *= gamma
                 moved = True

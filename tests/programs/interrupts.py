@@ -22,7 +22,7 @@ def read_until_interrupted(pipe):
 
 with pl.Pipeline("CartPole-v1", horizon=2, envs_per_worker=1) as pipe:
     next(pipe.batches(buffer, 2))
-    buffer._stores[0].rebuild()  # loads the last kernel: numba is not safe to interrupt then
+    buffer._store.rebuild()  # loads the last kernel: numba is not safe to interrupt then
     for _ in range(int(sys.argv[1]) if sys.argv[1:] else 600):
         pipe.next(timeout=20)
         with suppress(KeyboardInterrupt):

@@ -18,7 +18,7 @@ def peak():
 
 
 def checksum(buffer):
-    return zlib.crc32(buffer._stores[0].table._columns[("action",)].data)
+    return zlib.crc32(buffer._store.table._columns[("action",)].data)
 
 
 buffer, zeros = pl.ReplayBuffer(16 * blocks), np.zeros((16, 1))

@@ -12,7 +12,7 @@ EXACT = partial(pl.Prioritized, alpha=1, eps=0)
 
 
 def total_mass(buffer):
-    return buffer._stores[0].tree.total
+    return buffer._store.tree.total
 
 
 def test_the_last_observation_survives_a_reset(device):

@@ -33,6 +33,23 @@ def test_a_loaded_buffer_goes_on_as_the_saved_one_would(tmp_path, device):
         assert_same(loaded.sample(5), original.sample(5))
 
 
+def example_pool():
+    pool = pl.Pool(7, shards=2, n_step=2, priority=pl.Prioritized())
+    for turn in range(4):
+        chunk = episode([1, 2, 4], start=10 * turn, priority=[turn, 1.0, 2])
+        chunk.worker = turn
+        pool.add(chunk)
+    return pool
+
+
+def test_a_saved_pool_opens_whole(device):
+    loaded, original = pl.Pool.load(FIXTURE.with_stem("version-1-pool"), device), example_pool()
+    assert loaded.all()["obs"].tolist() == [2, 20, 21, 22, 30, 31, 32]
+    assert_same(loaded.all(), original.all())
+    assert_same(loaded.priorities(loaded.ids), original.priorities(original.ids))
+    assert_same(loaded.sample(9), original.sample(9))
+
+
 def test_an_empty_buffer_can_be_saved(tmp_path):
     pl.ReplayBuffer(3, n_step=2).save(tmp_path / "saved")
     assert pl.ReplayBuffer.load(tmp_path / "saved", shared=True).add(episode([1])) == range(1)

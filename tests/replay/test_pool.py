@@ -1,8 +1,13 @@
+import random
+from itertools import count
+
 import pytest
 import torch
 
 import pipeline as pl
+from pipeline.data.tree import flatten, unflatten
 from tests.helpers import assert_same, episode
+from tests.replay.model import Model, Source
 
 
 def by(worker, rewards, **extras):
@@ -39,6 +44,49 @@ def test_draws_follow_the_mass_and_weights_are_normalized_over_all_shards(tmp_pa
         pl.ReplayBuffer.load(tmp_path / "pool")
     with pytest.raises(ValueError, match="do not fit"):
         pool.add(by(1, [0], extra=[0]))
+
+
+@pytest.mark.parametrize("priority", [None, pl.Prioritized()])
+def test_each_shard_matches_a_model_of_its_own(priority, device, tmp_path):
+    """The shards take their frames from one stock, which must never mix them up."""
+    for rng in map(random.Random, range(25)):
+        stack, counter = rng.choice([None, 3]), count()
+        view = {"gamma": 0.5, "n_step": rng.choice([1, 4]), "window": rng.choice([None, (2, 1)])}
+        pool = pl.Pool(41, shards=3, device=device, priority=priority, **view)
+        models = [Model(share, stack=stack, **view) for share in (14, 14, 13)]
+        sources = [Source(rng, stack, counter) for _ in models]
+        for step in range(30):
+            shard, change = rng.randrange(3), rng.random() if step else 1
+            if change < 0.1:
+                pool.save(tmp_path / "saved")
+                pool = pl.Pool.load(tmp_path / "saved", device)
+                for source in sources:
+                    source.last = [None] * source.width
+            elif change < 0.2:
+                own = list(models[shard].rows)[:5]
+                pool.repeat([(shard << 48) + id for id in own])
+                models[shard].repeat(own)
+            else:
+                chunk, rows = sources[shard].chunk()
+                chunk.worker = shard
+                pool.add(chunk)
+                models[shard].add(rows)
+            assert list(pool.ids) == [(i << 48) + id for i in range(3) for id in models[i].rows]
+            for batch in (pool.all("cpu"), pool.sample(20, "cpu")):
+                shards, batch["id"] = batch["id"] >> 48, batch["id"] % 2**48
+                for i, model in enumerate(models):
+                    model.compare(unflatten({k: x[shards == i] for k, x in flatten(batch).items()}))
+
+
+def test_stray_ids_are_explained():
+    pool = pl.Pool(4, shards=2)
+    held = pool.add(by(1, [1, 2, 3]))[1:]
+    for id, cause in [(held[0] - 1, "evicted. Shard 1"), (held.stop, "never"), (0, "never")]:
+        with pytest.raises(LookupError, match=f"The id {id} .*{cause}"):
+            pool.total_reward([held[0], id])
+    for id in (-1, 2 << 48):
+        with pytest.raises(LookupError, match=f"The id {id} was never"):
+            pool.repeat([id])
 
 
 def test_balanced_placement_favours_the_shorter_shard():

@@ -57,7 +57,7 @@ def test_killing_a_process_in_a_call_blocks_no_one_and_corrupts_nothing(kind):
         steady.kill()
         steady.join()
     priorities = buffer.priorities(buffer.ids)
-    assert sum(store.tree.total for store in buffer._stores) == priorities.sum()
+    assert buffer._store.tree.total == priorities.sum()
     assert buffer.nbytes < 2 * 300 * 17_000  # no frames have leaked
 
 
