@@ -77,6 +77,11 @@ class SumTree:
         """Ignores slot -1. A negative value empties its slot."""
         _set(self._nodes, self._starts, self.values, self.record, slots, values, *self._shape)
 
+    def enter(self, slots: np.ndarray, values: np.ndarray | None) -> None:
+        """New rows get the last of these values, or else the largest so far."""
+        n = len(slots)
+        self.set(slots, np.full(n, self.largest) if values is None else values[len(values) - n :])
+
     def rebuild(self, slots: np.ndarray) -> None:
         """Recomputes every node from the priorities of these, the live rows."""
         self._nodes[:] = 0

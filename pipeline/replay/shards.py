@@ -32,6 +32,7 @@ class Rules(NamedTuple):
 class Shards:
     def __init__(self, capacity: int, rules: Rules, memory: Memory) -> None:
         self.rules, self.count = rules, rules.shards
+        self.in_blocks = rules.evict_block > 1 or rules.drop_block > 0
         self.rings = memory.array((self.count, 4), np.int64)
         sizes = capacity // self.count + (np.arange(self.count) < capacity % self.count)
         self.rings[:, START], self.rings[:, SIZE] = sizes.cumsum() - sizes, sizes
@@ -75,10 +76,10 @@ class Shards:
         odds = 1 / lengths if lengths.all() else lengths == 0
         return int(rng.choice(self.count, p=odds / odds.sum()))
 
-    def surplus(self, start: int, added: int, evicted: int) -> int:
-        """The rows that a shard must drop after an append from its own id `start`."""
+    def surplus(self, added: range, evicted: int) -> int:
+        """The rows that a shard must drop, once it has been given these of its own ids."""
         _, _, evict_block, drop_block, every = self.rules
-        return -evicted % evict_block + ((start + added) // every - start // every) * drop_block
+        return -evicted % evict_block + (added.stop // every - added.start // every) * drop_block
 
     def shares(self, n: int) -> Iterator[tuple[int, int]]:
         """Each shard and its part of `n` rows, in proportion to its length."""
@@ -110,10 +111,10 @@ def slot_of(rings: np.ndarray, id: int) -> int:
 
 @kernel
 def slot_after(rings: np.ndarray, id: int, slot: int, steps: int) -> int:
-    """Going less than once round the ring that has this id, which needs no division."""
+    """Going either way, less than once round the ring that has this id. It needs no division."""
     shard = np.uint64(id >> _BITS)
-    size = rings[shard, SIZE]
-    return slot + steps - size * (slot + steps >= rings[shard, START] + size)  # type: ignore[no-any-return]
+    start, size, later = rings[shard, START], rings[shard, SIZE], slot + steps
+    return later + size * (later < start) - size * (later >= start + size)  # type: ignore[no-any-return]
 
 
 @kernel

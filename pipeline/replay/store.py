@@ -126,14 +126,17 @@ class Store:
         kept = min(part.steps, len(rows))
         self.table.write(copies[kept:], part.frames, part.finals)
         self.table.write(copies[:kept], columns)
-        ids = self._commit(shard, part.steps, copies[:kept, 0], priorities)
+        if self.tree:
+            self.tree.enter(copies[:kept, 0].copy(), priorities)
+        ids = self._commit(shard, part.steps)
 
         if part.key is not None:
             self._open[part.key] = shard, last
             if len(self._open) > _MAX_OPEN_PARTS:
                 self._open.popitem(last=False)
-        if surplus := shards.surplus(start, part.steps, shards.first[shard] - first):
-            self.drop_oldest(shard, surplus)
+        if shards.in_blocks:
+            added = range(start, start + part.steps)
+            self.drop_oldest(shard, shards.surplus(added, shards.first[shard] - first))
         return ids
 
     def repeat(self, shard: int, own: np.ndarray) -> range:
@@ -144,7 +147,9 @@ class Store:
         self._cells[_DIRTY] = 1
         links.append_again(*self._rings[shard], self.frames, self.counters, self.depth, own)
         self.table.write(np.column_stack([slots, order]), values)
-        return self._commit(shard, len(own), slots, None)
+        if self.tree:
+            self.tree.enter(slots, None)
+        return self._commit(shard, len(own))
 
     def drop_oldest(self, shard: int, n: int) -> None:
         if own := range(self.shards.first[shard], self.shards.end[shard])[:n]:
@@ -183,13 +188,7 @@ class Store:
         tensors = self.table.gather([(rows, rows.shape, [(path, path) for path in paths])], CPU)
         return {path: x.numpy() for path, x in tensors.items()}
 
-    def _commit(
-        self, shard: int, count: int, slots: np.ndarray, priorities: np.ndarray | None
-    ) -> range:
-        """Makes new rows live. Those that were kept, the last ones, are in `slots`."""
-        if self.tree:
-            values = np.full(count, self.tree.largest) if priorities is None else priorities
-            self.tree.set(slots.copy(), values[count - len(slots) :])
+    def _commit(self, shard: int, count: int) -> range:
         start = self.shards.end[shard]
         self.shards.end[shard] = start + count
         self._cells[_DIRTY] = 0

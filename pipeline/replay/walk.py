@@ -23,22 +23,25 @@ def windows(
 
     Adds the row's own position to `anchor`.
     """
-    n, at = len(ids), ids.copy()
+    n, at, slots = len(ids), ids.copy(), np.empty_like(ids)
+    for i in range(n):
+        slots[i] = slot_of(rings, ids[i])
     for _ in range(before):
         for i in range(n):
-            behind = rows[slot_of(rings, at[i])]["behind"]
+            behind = rows[slots[i]]["behind"]
             if behind and not evicted(rings, at[i] - behind):
-                at[i] -= behind
+                at[i], slots[i] = at[i] - behind, slot_after(rings, ids[i], slots[i], -behind)
                 anchor[i] += 1
-                prefetch(rows, slot_of(rings, at[i]))
+                prefetch(rows, slots[i])
     window = np.empty((n, before + 1 + after), np.int64)
     for k in range(before + 1 + after):
         for i in range(n):
             window[i, k] = at[i]
             if at[i] >= 0:
-                ahead = rows[slot_of(rings, at[i])]["ahead"]
-                prefetch(rows, slot_of(rings, at[i] + ahead))
+                ahead = rows[slots[i]]["ahead"]
                 at[i] = at[i] + ahead if ahead and k < anchor[i] + after else -1
+                slots[i] = slot_after(rings, ids[i], slots[i], ahead)
+                prefetch(rows, slots[i])
     return window
 
 
