@@ -55,6 +55,7 @@ def test_a_segment_being_uploaded_waits_its_turn_and_few_go_round(monkeypatch):
     writer.close()
 
 
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
 def test_a_segment_that_a_forked_child_may_view_is_never_reused():
     writer, reader = segments.Writer(0), segments.Reader(0)
     first, _ = writer.take(LAYOUT, ticket(0))
