@@ -113,16 +113,26 @@ class Bench:
         show("Upload", ["1,024 images", "GB/s", "Of a pinned copy (target 0.8)"], rows)
 
     def sampling(self) -> None:
-        table = []
-        for name, env, stack, rows, options in [
-            ("Uniform", vectors, None, self.rows, {}),
-            ("Prioritized, and update", vectors, None, self.rows, {"priority": pl.Prioritized()}),
-            ("Stacks of 4 frames", Frames, 4, self.rows // 32, {}),
-            ("Stacks, from a buffer on the host", Frames, 4, self.rows // 32, {"device": "cpu"}),
+        table, few = [], self.rows // 32
+        plain = {
+            "Uniform": pl.ReplayBuffer(self.rows, self.device),
+            "Prioritized, and update": pl.ReplayBuffer(
+                self.rows, self.device, priority=pl.Prioritized()
+            ),
+        }
+        stacked = {
+            "Stacks of 4 frames": pl.ReplayBuffer(few, self.device),
+            "Stacks, from a buffer on the host": pl.ReplayBuffer(few),
+        }
+        for env, stack, rows, buffers in [
+            (vectors, None, self.rows, plain),
+            (Frames, 4, few, stacked),
         ]:
-            buffer = pl.ReplayBuffer(rows, **{"device": self.device} | options)
-            with pl.Pipeline(env, frame_stack=stack, envs_per_worker=32) as pipe:
-                pipe.collect(steps=rows, into=buffer)
+            with pl.Pipeline(env, frame_stack=stack, envs_per_worker=32, total_steps=rows) as pipe:
+                for chunk in pipe:
+                    for buffer in buffers.values():
+                        buffer.add(chunk)
+        for name, buffer in (plain | stacked).items():
             times = self.time(self.samplers(buffer))
             peers = [times.get(each) for each in ("indexing", "TorchRL")]
             for label, ours_took in (
@@ -184,9 +194,10 @@ class Bench:
     def waiting(self) -> None:
         """On frame stacks, with 8 rows drawn per row added. The device finishes each part."""
         table, workers = [], max(2, min(8, CORES - 2))
-        for name, learner in (("A small CNN's regression", regression), ("Double DQN", double_dqn)):
-            update, inside = learner(self.device), []
-            with pl.Pipeline(Frames, frame_stack=4, workers=workers) as pipe:
+        learners = {"A small CNN's regression": regression, "Double DQN": double_dqn}
+        with pl.Pipeline(Frames, frame_stack=4, workers=workers) as pipe:
+            for name, learner in learners.items():
+                update, inside = learner(self.device), []
                 batches = pipe.batches(pl.ReplayBuffer(self.rows // 16, self.device), 256, 8)
 
                 def advance(batches=batches, update=update, inside=inside) -> int:
@@ -203,8 +214,8 @@ class Bench:
                 turns = {"fed": batches, "alone": repeat(next(batches))}
                 turns = {k: partial(self.updates, update, each) for k, each in turns.items()}
                 fed, alone = take_turns(turns, math.ceil(10 * self.seconds)).values()
-            waited, total = np.mean(inside[len(inside) // 3 :], axis=0)
-            table.append([name, 1e6 * waited, 100 * waited / total, fed, fed / alone])
+                waited, total = np.mean(inside[len(inside) // 3 :], axis=0)
+                table.append([name, 1e6 * waited, 100 * waited / total, fed, fed / alone])
         header = ["Batches of 256", "Microseconds waiting", "% (target under 5)"]
         show("Learners", [*header, "Updates/s, unsynchronized", "Of those on one batch"], table)
 

@@ -50,11 +50,11 @@ def synthetic_workers(count: int, endpoint: str, obs_bytes: int) -> None:
 
 def collector_alone(workers: int, obs_bytes: int, seconds: float) -> list[float]:
     spec, sizes = pl.Spec("synthetic", workers=workers), []
-    spawn = partial(multiprocessing.get_context("spawn").Process, daemon=True)
+    fork = partial(multiprocessing.get_context("fork").Process, daemon=True)
     with tempfile.TemporaryDirectory() as folder:
         endpoint = f"ipc://{folder}/collector"
-        collector = spawn(target=pl.Collector(spec, endpoint).run)
-        crew = spawn(target=synthetic_workers, args=(workers, endpoint, obs_bytes))
+        collector = fork(target=pl.Collector(spec, endpoint).run)
+        crew = fork(target=synthetic_workers, args=(workers, endpoint, obs_bytes))
         collector.start()
         crew.start()
         with Link(endpoint, "learner", {}, insecure=False) as link:

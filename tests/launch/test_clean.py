@@ -24,18 +24,20 @@ from tests.toys import Counter, Sampler, Stamp
 
 @pytest.mark.parametrize("ending", ["return", "SIGINT", "SIGTERM", "SIGKILL"])
 def test_no_exit_leaves_anything_behind(ending, python):
-    shared = set(os.listdir("/dev/shm"))
     learner = python(PROGRAMS / "hung_learner.py", stdin=subprocess.PIPE, start_new_session=True)
     folder = Path(learner.stdout.readline().strip().removeprefix("ipc://")).parent
     assert folder.stat().st_mode & 0o777 == 0o700
     children = psutil.Process(learner.pid).children(recursive=True)
     assert len(children) == 6
+    for process in (psutil.Process(learner.pid), *children):  # named memory would outlive a kill
+        held = [*process.memory_maps(), *process.open_files()]
+        assert not [each for each in held if each.path.startswith("/dev/shm")]
     if ending == "return":
         print(file=learner.stdin, flush=True)
     else:
         os.killpg(learner.pid, getattr(signal, ending))
     eventually(lambda: learner.poll() is not None and not any(map(alive, children)), 5)
-    assert not folder.exists() and set(os.listdir("/dev/shm")) <= shared
+    assert not folder.exists()
     assert learner.stderr.read().count("Traceback") == (ending == "SIGINT")
 
 
