@@ -49,6 +49,15 @@ def unflatten(leaves: Mapping[Path, Any], depth: int = 0) -> Any:
     return tuple(children[i] for i in range(len(children))) if 0 in children else children
 
 
+def named_like(model: Any, tree: Any) -> Any:
+    """`tree` with the named tuples that `model`, of the same structure, has."""
+    if isinstance(tree, dict):
+        return {key: named_like(model[key], child) for key, child in tree.items()}
+    if isinstance(tree, tuple):
+        return getattr(model, "_make", tuple)(map(named_like, model, tree))
+    return tree
+
+
 def is_tree(paths: Collection[Path]) -> bool:
     """Whether these paths, which came from outside, are the leaves of a dict."""
     try:

@@ -12,7 +12,7 @@ from pipeline.data.part import ACTION, STATE
 from pipeline.data.schema import Columns, Leaf, Schema, as_array, check_names, conform, leaves_of
 from pipeline.data.spaces import schema_of
 from pipeline.data.tensors import CPU
-from pipeline.data.tree import Path, flatten, rename, show, unflatten
+from pipeline.data.tree import Path, flatten, named_like, rename, show, unflatten
 from pipeline.policy.versions import LoadedPolicy
 
 
@@ -109,7 +109,7 @@ class RecurrentActor(Actor):
             copy[...] = self._state[path]
         inputs, state = to_tensors(obs, self._device), to_tensors(copies, self._device)
         with self._no_gradients:
-            output = self._call(inputs, state)
+            output = self._call(inputs, named_like(self._initial, state))
         if not (isinstance(output, tuple) and len(output) == 3 and isinstance(output[1], dict)):
             raise TypeError("A policy with initial_state must return (action, extras, state).")
 
@@ -128,7 +128,8 @@ class RecurrentActor(Actor):
 
     def _initial_state(self) -> Columns:
         with self._no_gradients:
-            state = flatten(_as_tree(self._policy.initial_state(self._width)), STATE)
+            self._initial = _as_tree(self._policy.initial_state(self._width))
+        state = flatten(self._initial, STATE)
         return {path: self._batch(value, path) for path, value in state.items()}
 
 

@@ -11,9 +11,9 @@ from pipeline.data.blocks import aligned, aligned_copy
 from pipeline.data.checks import number, whole
 from pipeline.data.chunk import Chunk
 from pipeline.data.estimators import gae
-from pipeline.data.part import ACTION, REWARD, TERMINATED, TRUNCATED, VALID, Part
+from pipeline.data.part import ACTION, REWARD, STATE, TERMINATED, TRUNCATED, VALID, Part
 from pipeline.data.tensors import CPU
-from pipeline.data.tree import rename
+from pipeline.data.tree import named_like, rename
 from pipeline.policy.actor import to_tensors
 from pipeline.policy.versions import networks_of
 
@@ -119,6 +119,8 @@ def _evaluate(part: Part, policy: Any, method: str) -> tuple[np.ndarray, np.ndar
 
     inputs = [to_tensors(tree, _device(policy)) for tree in (obs, state) if tree]
     with torch.inference_mode():
+        if state and STATE not in state:
+            inputs[1] = named_like(policy.initial_state(part.cut.shape[1]), inputs[1])
         output = torch.as_tensor(getattr(policy, method)(*inputs))
     if output.shape[:1] != (size + len(ends),):
         raise ValueError(

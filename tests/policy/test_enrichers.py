@@ -1,3 +1,5 @@
+from collections import namedtuple
+
 import numpy as np
 import pytest
 import torch
@@ -28,6 +30,26 @@ def test_gae_in_a_pipeline_equals_gae_of_the_delivered_rows():
     values = (policy.value(rows[side])[..., 0] for side in ("obs", "next_obs"))
     expected = pl.gae(rows["reward"], *values, rows["terminated"], rows["truncated"], 0.9, 0.8)
     torch.testing.assert_close((rows["advantage"], rows["value_target"]), expected)
+
+
+def test_a_state_keeps_its_named_tuples():
+    Memory = namedtuple("Memory", "steps rest")
+
+    class Named:
+        def initial_state(self, n):
+            return Memory(torch.zeros(n), {"inner": Memory(torch.ones(n), (torch.ones(n),))})
+
+        def __call__(self, obs, state):
+            later = state._replace(steps=self.value(obs, state))
+            return torch.zeros(len(obs), dtype=torch.int64), {}, later
+
+        def value(self, obs, state):
+            return state.steps + state.rest["inner"].steps
+
+    with pl.Pipeline("CartPole-v1", Named(), horizon=3, enrich=pl.GAE(1, 0)) as pipe:
+        rows = next(pipe).tensors()
+    assert rows["state"][0][:, 0].tolist() == [0, 1, 2]
+    assert rows["value_target"][:, 0].tolist() == [3, 4, 5]
 
 
 def test_gae_finds_the_device_of_a_policy_that_is_not_a_module(device):
