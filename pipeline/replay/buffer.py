@@ -87,7 +87,7 @@ class ReplayBuffer:
         seed = secrets.randbits(63) if seed is None else whole("seed", seed, 0)
         kind = SharedMemory if shared else Memory
         self._memory = shared if isinstance(shared, SharedMemory) else kind()
-        reserved = self._view.own_names() + ["weight"] * bool(priority)
+        reserved = self._view.own_names(weighted=priority is not None)
         self._store = Store(
             self.capacity, self._rules(), self.device, priority, reserved, self._memory, seed
         )
@@ -143,13 +143,17 @@ class ReplayBuffer:
         """Appends these rows again, with the largest priority so far, and returns their new ids."""
         ids = id_array(ids)
         self._shards.slots(ids)  # refuses those that are not live
-        groups, new = by_shard(ids), np.empty_like(ids)
+        groups = by_shard(ids)
         for shard, own, _ in groups:
             if len(own) > (room := self._shards.size[shard]):
                 raise ValueError(f"Cannot repeat {len(own)} rows where there is room for {room}.")
-        for shard, own, places in groups:
-            new[places] = id_array(added := self._store.repeat(shard, own))
-        return new.tolist() if groups[1:] else added if groups else range(0)
+        added = [self._store.repeat(shard, own) for shard, own, _ in groups]
+        if len(added) <= 1:
+            return join_ids(added)
+        new = np.empty_like(ids)
+        for (_, _, places), each in zip(groups, added, strict=True):
+            new[places] = id_array(each)
+        return list(new.tolist())
 
     # Reading
 
@@ -167,7 +171,8 @@ class ReplayBuffer:
         if self._store.schema is None:
             raise ValueError("The buffer is empty, and has no columns yet.")
         target = self.device if device is None else usable_device(device)
-        ids = self._shards.all_ids()  # nothing was drawn, so there is no bias to correct
+        ids = np.concatenate([id_array(held) for held in self._shards.held()])
+        # Nothing was drawn, so there is no bias to correct.
         weights = np.ones(len(ids), np.float32) if self.priority else None
         return self._view.read(self._store, ids, weights, target)
 
@@ -185,7 +190,7 @@ class ReplayBuffer:
     @locked
     def ids(self) -> Sequence[int]:
         """The ids of the rows held."""
-        return join_ids(list(map(self._shards.ids, range(self._shards.count))))
+        return join_ids(self._shards.held())
 
     @property
     @locked
@@ -205,7 +210,7 @@ class ReplayBuffer:
         if getattr(ids, "is_cuda", False) or getattr(values, "is_cuda", False):
             self._updates.append(download(ids, values))
         else:
-            self._prioritize_now(ids, values)
+            self._prioritize_locked(ids, values)
 
     @locked
     def priorities(self, ids: Any) -> torch.Tensor:
@@ -310,7 +315,7 @@ class ReplayBuffer:
             raise ValueError(f"There are {len(ids)} ids but {len(values)} priorities.")
         self._store.prioritize(ids, values)
 
-    _prioritize_now = locked(_prioritize)
+    _prioritize_locked = locked(_prioritize)
 
     def _need_priorities(self) -> Prioritized:
         if self.priority is None:

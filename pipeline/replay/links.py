@@ -1,6 +1,6 @@
 """Kernels that keep the rows and their frames linked.
 
-Each but `rebuild` is given one shard's `rows`, the counters of its `ring`, and its own ids. A row
+Those that take a `ring` work on one shard: its counters, its `rows` and its own ids. A row
 knows how many ids `ahead` and `behind` its neighbours in the episode are, or 0 if it has none.
 
 Observations are frames from a stock that all shards share. A row points at the newest frame of its

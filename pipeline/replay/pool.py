@@ -1,4 +1,4 @@
-"""Several buffers behind the calls of one."""
+"""A buffer whose capacity is divided among its sources."""
 
 from typing import Any, Literal
 

@@ -1,5 +1,6 @@
 """Prioritized replay (Schaul et al., 2015, arXiv:1511.05952) on a 16-ary float64 sum tree."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,10 +83,11 @@ class SumTree:
         n = len(slots)
         self.set(slots, np.full(n, self.largest) if values is None else values[len(values) - n :])
 
-    def rebuild(self, slots: np.ndarray) -> None:
-        """Recomputes every node from the priorities of these, the live rows."""
+    def rebuild(self, live: Iterable[np.ndarray]) -> None:
+        """Recomputes every node from the priorities in these groups of slots."""
         self._nodes[:] = 0
-        self.set(slots, self.values[slots])
+        for slots in live:
+            self.set(slots, self.values[slots])
 
     def find(self, points: np.ndarray, scale: float) -> tuple[np.ndarray, np.ndarray]:
         """The slots at `points * scale` of the cumulative mass, and their masses."""

@@ -46,8 +46,9 @@ class Shards:
     def ids(self, shard: int) -> range:
         return named(shard, self.first[shard], self.end[shard])
 
-    def all_ids(self) -> np.ndarray:
-        return np.concatenate([id_array(self.ids(shard)) for shard in range(self.count)])
+    def held(self) -> list[range]:
+        """The ids of each shard."""
+        return list(map(self.ids, range(self.count)))
 
     def slots(self, ids: np.ndarray, evicted_too: bool = False) -> np.ndarray:
         """Of live rows. Other ids are refused, unless evicted ones are to have -1."""
@@ -76,10 +77,10 @@ class Shards:
         odds = 1 / lengths if lengths.all() else lengths == 0
         return int(rng.choice(self.count, p=odds / odds.sum()))
 
-    def surplus(self, added: range, evicted: int) -> int:
+    def surplus(self, added: range, evictions: int) -> int:
         """The rows that a shard must drop, once it has been given these of its own ids."""
-        _, _, evict_block, drop_block, every = self.rules
-        return -evicted % evict_block + (added.stop // every - added.start // every) * drop_block
+        drops = added.stop // self.rules.drop_every - added.start // self.rules.drop_every
+        return -evictions % self.rules.evict_block + drops * self.rules.drop_block
 
     def shares(self, n: int) -> Iterator[tuple[int, int]]:
         """Each shard and its part of `n` rows, in proportion to its length."""
@@ -98,9 +99,10 @@ def named(shard: int, first: int, end: int) -> range:
 
 def by_shard(ids: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray]]:
     """Each shard that these name, with its own ids among them and their places."""
-    shards = ids >> _BITS
-    places = {shard: shards == shard for shard in np.unique(shards).tolist()}
-    return [(shard, ids[own] & _OWN, own) for shard, own in places.items()]
+    order = (ids >> _BITS).argsort(kind="stable")
+    shards, starts = np.unique(ids[order] >> _BITS, return_index=True)
+    groups = zip(shards.tolist(), np.split(order, starts)[1:], strict=True)
+    return [(shard, ids[places] & _OWN, places) for shard, places in groups]
 
 
 @kernel

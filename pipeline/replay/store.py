@@ -181,7 +181,7 @@ class Store:
     def rebuild(self) -> None:
         links.rebuild(self.rows, self.shards.rings, self.frames, self.counters, self.depth)
         if self.tree:
-            self.tree.rebuild(self.shards.slots(self.shards.all_ids()))
+            self.tree.rebuild(map(self.shards.live_slots, range(self.shards.count)))
         self._cells[_DIRTY] = 0
 
     def read(self, rows: np.ndarray, paths: list[Path]) -> Columns:

@@ -33,9 +33,9 @@ class View:
             sides = tuple(whole("Each side of window", side, 0, _MAX_STEPS) for side in self.window)
             object.__setattr__(self, "window", sides)
 
-    def own_names(self) -> list[str]:
+    def own_names(self, weighted: bool) -> list[str]:
         """Of the columns that it adds."""
-        return ["id", "discount"] + ["mask", "anchor"] * bool(self.window)
+        return ["id", "discount"] + ["weight"] * weighted + ["mask", "anchor"] * bool(self.window)
 
     def read(
         self, store: Store, ids: np.ndarray, weights: np.ndarray | None, target: torch.device
