@@ -28,7 +28,9 @@ def split(tree: Any, size: int) -> list[Any]:
     if not tree.is_cpu:
         return list(tree.unsafe_split(size))
     rows = tree.numpy()  # so that pickling a batch does not take its neighbours along
-    return [torch.from_numpy(rows[start : start + size]) for start in range(0, len(rows), size)]
+    count, left = divmod(len(rows), size)
+    pieces = list(map(torch.from_numpy, rows[: count * size].reshape(count, size, *rows.shape[1:])))
+    return [*pieces, torch.from_numpy(rows[-left:])] if left else pieces
 
 
 @cache
