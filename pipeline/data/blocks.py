@@ -9,6 +9,7 @@ import math
 import sys
 import weakref
 from collections.abc import Iterator
+from ctypes import addressof, c_char
 
 import numpy as np
 
@@ -59,7 +60,8 @@ def aligned_supply(shape: tuple[int, ...], dtype: np.dtype) -> Iterator[np.ndarr
 
 def _allocate(size: int) -> np.ndarray:
     memory = np.empty(size + LINE, np.uint8)
-    return memory[-memory.ctypes.data % LINE :][:size]
+    start = -addressof(c_char.from_buffer(memory)) % LINE  # a third of `ctypes.data`'s time
+    return memory[start : start + size]
 
 
 def _lend(size: int) -> np.ndarray:

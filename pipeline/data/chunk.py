@@ -72,7 +72,7 @@ class Chunk:
             return cls([part_from_arrays(given, None)])
         return cls([part_from_arrays(given, after.parts[0])], index=after.index + 1)
 
-    @property
+    @cached_property
     def steps(self) -> int:
         """The number of real transitions."""
         return sum(part.steps for part in self.parts)
@@ -156,19 +156,18 @@ class Chunk:
         return _batch({path: tensors[path] for path in paths})
 
     def _read(self, path: Path) -> np.ndarray:
-        first, source = self.parts[0], rename(path, "obs")
-        observed = path[0] in _SIDES
-        dtype, shape = first.obs_leaf(source) if observed else first.schema[path]
+        if path[0] not in _SIDES:
+            pieces = [part.columns[path] for part in self.parts]
+            column = aligned(self._shape + pieces[0].shape[2:], pieces[0].dtype)
+            return np.concatenate(pieces, axis=1, out=column)
+        source, read = (
+            rename(path, "obs"),
+            Part.read_obs if path[0] == "obs" else Part.read_next_obs,
+        )
+        dtype, shape = self.parts[0].obs_leaf(source)
         column, start = aligned(self._shape + shape, dtype), 0
         for part in self.parts:
-            out = column[:, start : start + part.cut.shape[1]]
-            start += part.cut.shape[1]
-            if path[0] == "obs":
-                part.read_obs(source, out)
-            elif path[0] == "next_obs":
-                part.read_next_obs(source, out)
-            else:
-                out[...] = part.columns[path]
+            read(part, source, column[:, start : (start := start + part.cut.shape[1])])
         return column
 
     def _read_flat(self, path: Path) -> np.ndarray:
