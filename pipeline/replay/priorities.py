@@ -41,15 +41,12 @@ class Prioritized:
             )
         return values
 
-    def weights(self, mass: np.ndarray) -> np.ndarray:
-        return np.asarray((mass.min() / mass) ** self.beta, np.float32)
-
 
 class SumTree:
     """Parents are recomputed from their children, never adjusted, so rounding does not build up."""
 
     def __init__(self, capacity: int, priority: Prioritized, memory: Memory) -> None:
-        self._shape = (priority.alpha, priority.eps)
+        self._priority, self._shape = priority, (priority.alpha, priority.eps)
         starts, size = [0], capacity
         while len(starts) == 1 or size > 1:
             size = -(-size // _FAN)
@@ -89,10 +86,10 @@ class SumTree:
         for slots in live:
             self.set(slots, self.values[slots])
 
-    def find(self, points: np.ndarray, scale: float) -> tuple[np.ndarray, np.ndarray]:
-        """The slots at `points * scale` of the cumulative mass, and their masses."""
-        mass = np.empty(len(points))
-        return _find(self._nodes, self._starts, points, scale, mass), mass
+    def draw(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A slot from each of as many equal shares of the mass, that far in, and its weight."""
+        weights = np.empty(len(points), np.float32)
+        return _draw(self._nodes, self._starts, points, self._priority.beta, weights), weights
 
 
 @kernel
@@ -142,10 +139,13 @@ def _set(
 
 
 @kernel
-def _find(
-    nodes: np.ndarray, starts: np.ndarray, points: np.ndarray, scale: float, mass: np.ndarray
+def _draw(
+    nodes: np.ndarray, starts: np.ndarray, points: np.ndarray, beta: float, weights: np.ndarray
 ) -> np.ndarray:
-    left, node = points * scale, np.zeros(len(points), np.int64)
+    left, node = np.empty(len(points)), np.zeros(len(points), np.int64)
+    share = nodes[-1] / len(points)
+    for i, point in enumerate(points):
+        left[i] = (point + i) * share
     for level in range(len(starts) - 2, -1, -1):
         for i in range(len(node)):
             at = starts[level] + node[i] * _FAN
@@ -157,8 +157,11 @@ def _find(
             below = starts[max(level - 1, 0)] + node[i] * _FAN
             prefetch(nodes, below)
             prefetch(nodes, below + _FAN // 2)
-    for i in range(len(node)):
-        mass[i] = nodes[node[i]]
+    least = np.inf
+    for slot in node:
+        least = min(least, nodes[slot])
+    for i, slot in enumerate(node):
+        weights[i] = (least / nodes[slot]) ** beta
     return node
 
 

@@ -161,15 +161,14 @@ class Store:
 
     def draw(self, n: int, count: int) -> tuple[np.ndarray, np.ndarray | None]:
         """The ids of `count` samples of `n` rows. With priorities, one sample and its weights."""
-        if not (mass := self.tree.total if self.tree else len(self.shards)):
+        if not (self.tree.total if self.tree else self.shards):
             why = "every priority is 0, and so is eps" if self.shards else "the buffer is empty"
             raise ValueError(f"Cannot sample: {why}.")
         points = self.rng.random(count * n)
-        if self.priority is None or self.tree is None:
+        if self.tree is None:
             return ids_at(self.shards.rings, points), None
-        points += np.arange(n)  # one draw from each of n equal shares of the mass
-        slots, masses = self.tree.find(points, mass / n)
-        return ids_in(self.shards.rings, slots), self.priority.weights(masses)
+        slots, weights = self.tree.draw(points)
+        return ids_in(self.shards.rings, slots), weights
 
     def prioritize(self, ids: np.ndarray, values: np.ndarray) -> None:
         assert self.tree is not None
