@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import pipeline as pl
+from pipeline.data.rows import Rows
 from pipeline.data.tree import flatten, unflatten
 from tests.helpers import assert_same, episode
 from tests.replay.model import Model, Source
@@ -75,7 +76,10 @@ def test_each_shard_matches_a_model_of_its_own(priority, device, tmp_path):
             for batch in (pool.all("cpu"), pool.sample(20, "cpu")):
                 shards, batch["id"] = batch["id"] >> 48, batch["id"] % 2**48
                 for i, model in enumerate(models):
-                    model.compare(unflatten({k: x[shards == i] for k, x in flatten(batch).items()}))
+                    (own,) = (shards == i).nonzero(as_tuple=True)
+                    model.compare(
+                        unflatten({k: Rows(x).select(own) for k, x in flatten(batch).items()})
+                    )
 
 
 def test_stray_ids_are_explained():
