@@ -4,27 +4,14 @@ import random
 from itertools import count
 
 import numpy as np
-import pytest
 import torch
 
 import pipeline as pl
 from pipeline.data.transfer import upload_columns
-from pipeline.replay import store
-from pipeline.replay.device import DeviceTable
 from tests.helpers import episode
 from tests.replay.model import Model, Source
 
 OPERATIONS = ["add"] * 6 + ["restart", "drop", "repeat", "update", "update", "reload"]
-
-
-@pytest.fixture(params=["cpu", "cuda", "device tables on the cpu"])
-def place(request, monkeypatch):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    if request.param in ("cpu", "cuda"):
-        return request.param
-    monkeypatch.setattr(store.Store, "_table", lambda s, *sizes: DeviceTable(*sizes, s.device))
-    return "cpu"
 
 
 def test_every_sample_matches_the_model(place, tmp_path):

@@ -47,20 +47,20 @@ def test_draws_follow_the_mass_and_weights_are_normalized_over_all_shards(tmp_pa
         pool.add(by(1, [0], extra=[0]))
 
 
-@pytest.mark.parametrize("priority", [None, pl.Prioritized()])
-def test_each_shard_matches_a_model_of_its_own(priority, device, tmp_path):
+def test_each_shard_matches_a_model_of_its_own(place, tmp_path):
     """The shards take their frames from one stock, which must never mix them up."""
     for rng in map(random.Random, range(25)):
         stack, counter = rng.choice([None, 3]), count()
+        priority = rng.choice([None, pl.Prioritized()])
         view = {"gamma": 0.5, "n_step": rng.choice([1, 4]), "window": rng.choice([None, (2, 1)])}
-        pool = pl.Pool(41, shards=3, device=device, priority=priority, **view)
+        pool = pl.Pool(41, shards=3, device=place, priority=priority, **view)
         models = [Model(share, stack=stack, **view) for share in (14, 14, 13)]
         sources = [Source(rng, stack, counter) for _ in models]
         for step in range(30):
             shard, change = rng.randrange(3), rng.random() if step else 1
             if change < 0.1:
                 pool.save(tmp_path / "saved")
-                pool = pl.Pool.load(tmp_path / "saved", device)
+                pool = pl.Pool.load(tmp_path / "saved", place)
                 for source in sources:
                     source.last = [None] * source.width
             elif change < 0.2:
