@@ -24,6 +24,7 @@ from tests.toys import Counter, Sampler, Stamp
 
 @pytest.mark.parametrize("ending", ["return", "SIGINT", "SIGTERM", "SIGKILL"])
 def test_no_exit_leaves_anything_behind(ending, python):
+    shared = set(os.listdir("/dev/shm"))
     learner = python(PROGRAMS / "hung_learner.py", stdin=subprocess.PIPE, start_new_session=True)
     folder = Path(learner.stdout.readline().strip().removeprefix("ipc://")).parent
     assert folder.stat().st_mode & 0o777 == 0o700
@@ -38,6 +39,8 @@ def test_no_exit_leaves_anything_behind(ending, python):
         os.killpg(learner.pid, getattr(signal, ending))
     eventually(lambda: learner.poll() is not None and not any(map(alive, children)), 5)
     assert not folder.exists()
+    new = set(os.listdir("/dev/shm")) - shared  # another test's go when it ends, but ours could not
+    eventually(lambda: new.isdisjoint(os.listdir("/dev/shm")), 120)
     assert learner.stderr.read().count("Traceback") == (ending == "SIGINT")
 
 
