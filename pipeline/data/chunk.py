@@ -160,14 +160,14 @@ class Chunk:
             pieces = [part.columns[path] for part in self.parts]
             column = aligned(self._shape + pieces[0].shape[2:], pieces[0].dtype)
             return np.concatenate(pieces, axis=1, out=column)
-        source, read = (
-            rename(path, "obs"),
-            Part.read_obs if path[0] == "obs" else Part.read_next_obs,
-        )
+        source = rename(path, "obs")
+        read = Part.read_obs if path[0] == "obs" else Part.read_next_obs
         dtype, shape = self.parts[0].obs_leaf(source)
         column, start = aligned(self._shape + shape, dtype), 0
         for part in self.parts:
-            read(part, source, column[:, start : (start := start + part.cut.shape[1])])
+            end = start + part.cut.shape[1]
+            read(part, source, column[:, start:end])
+            start = end
         return column
 
     def _read_flat(self, path: Path) -> np.ndarray:
