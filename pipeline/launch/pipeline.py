@@ -103,6 +103,8 @@ class _LaunchedCrew(Crew):
     def __init__(self, spec: Spec, local: bool) -> None:
         super().__init__(spec)
         self._local = local
+        #: The (slot, pid) pairs that supervisors have reported.
+        self._reported: set[tuple[int, int | None]] = set()
         self.closing = ExitStack()
 
     def on_event(self, event: Event) -> None:
@@ -111,6 +113,7 @@ class _LaunchedCrew(Crew):
             self.failures[slot] = event.reason
             return
         if slot is not None:
+            self._reported.add((slot, event.pid))
             self.pids[slot] = event.pid
         if event.kind == "restarted":
             self.restarts += 1
@@ -128,7 +131,8 @@ class _LaunchedCrew(Crew):
         self.closing.close()
 
     def _on_presence(self, slot: int, pid: int) -> None:
-        if self.pids[slot] is None:
+        """Either the roster or the supervisor may be the first to name a worker."""
+        if (slot, pid) not in self._reported:
             self.pids[slot] = pid
 
     def _on_departure(self, who: str) -> None:

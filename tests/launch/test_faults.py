@@ -9,6 +9,9 @@ import psutil
 import pytest
 
 import pipeline as pl
+from pipeline.launch.orders import Event, Post
+from pipeline.launch.pipeline import _LaunchedCrew
+from pipeline.wire.messages import Roster
 from tests.helpers import alive, eventually
 from tests.toys import LIFE, SMALL, Counter, Stamp, Trail
 
@@ -166,3 +169,18 @@ def test_a_traceback_shows_the_line_of_a_local_function():
         next(pipe)
     assert __file__ in str(caught.value) and 'raise KeyError("local")' in str(caught.value)
     assert "usercode.py" not in str(caught.value)
+
+
+@pytest.mark.parametrize("roster_first", [True, False])
+def test_the_newest_pid_counts_whoever_names_it_first(roster_first):
+    crew, post = _LaunchedCrew(pl.Spec(Counter, workers=1), local=False), Post("worker")
+    crew.on_event(Event("started", post, 100))
+    crew.on_event(Event("restarted", post))  # on a Ray node that is yet to be found
+    crew.update(Roster((100,), 0))  # from before the loss
+    assert crew.pids == [None]
+    if roster_first:
+        crew.update(Roster((200,), 0))
+    else:
+        crew.on_event(Event("started", post, 200))
+        crew.update(Roster((100,), 0))
+    assert crew.pids == [200]
