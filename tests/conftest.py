@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ pytest.register_assert_rewrite("tests.replay.model")
 def pytest_addoption(parser):
     parser.addoption("--schedules", type=int, default=3000, help="for the protocol simulation")
     parser.addoption("--gib", type=float, default=0.5, help="of the column in the large save")
+    parser.addoption("--cold", action="store_true", help="start all processes as users do")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -33,10 +35,20 @@ def _environment(tmp_path_factory):
     torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="session")
+def _warm_server(_environment):
+    with warm.server():
+        yield
+
+
 @pytest.fixture(autouse=True)
-def _supervisors(request, monkeypatch):
-    if not request.node.get_closest_marker("cold"):
-        monkeypatch.setattr("pipeline.launch.local.start_supervisor", warm.Supervisor)
+def cold(request, monkeypatch):
+    """Whether this test's processes are fresh interpreters."""
+    if request.node.get_closest_marker("cold") or request.config.getoption("--cold"):
+        return True
+    request.getfixturevalue("_warm_server")
+    monkeypatch.setattr("pipeline.launch.local.start_supervisor", warm.Supervisor)
+    return False
 
 
 @pytest.fixture
@@ -47,22 +59,35 @@ def endpoint():
 
 
 @pytest.fixture
-def python(tmp_path):
+def python(tmp_path, cold):
     """Starts `python ARGS` in the test's folder, and kills it afterwards if it is still there."""
-    started = []
 
     def start(*args, **options):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        options = {"text": True, "cwd": tmp_path} | pipes | options
-        started.append(subprocess.Popen([sys.executable, *map(str, args)], **options))
-        return started[-1]
+        args, options = list(map(str, args)), {"cwd": tmp_path} | options
+        if cold:
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            process = subprocess.Popen([sys.executable, *args], text=True, **pipes, **options)
+        else:
+            process = warm.Python(args, **options)
+        started.enter_context(process)
+        started.callback(process.kill)
+        return process
 
-    yield start
-    for process in started:
-        process.kill()
-        process.wait()
-        for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
-            pipe.close()
+    with ExitStack() as started:
+        yield start
+
+
+@pytest.fixture
+def run_python(python):
+    """Runs `python ARGS` to a clean end, and returns all that it printed."""
+
+    def run(*args):
+        process = python(*args)
+        said = "".join(process.communicate(timeout=170))
+        assert process.returncode == 0, said
+        return said
+
+    return run
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -73,16 +73,6 @@ def free_tcp():
         return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
 
 
-def run_python(*args, cwd, status=0, timeout=170, **options):
-    """Runs to the end, checks the exit status, and returns all that it printed."""
-    command = [sys.executable, *map(str, args)]
-    done = subprocess.run(
-        command, cwd=cwd, capture_output=True, text=True, timeout=timeout, **options
-    )
-    assert done.returncode == status, done.stdout + done.stderr
-    return done.stdout + done.stderr
-
-
 def run_offline(program, cwd):
     """Runs one of tests/programs in a network namespace that has only loopback."""
     command = [OFFLINE, sys.executable, PROGRAMS / program]

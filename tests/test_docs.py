@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests.helpers import ROOT, run_python, shell_variables
+from tests.helpers import ROOT, shell_variables
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -17,18 +17,22 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-RUNNABLE = [page for page in PAGES if blocks(page, "(?:python|bash)")]
+RUNNABLE = [
+    pytest.param(page, marks=[pytest.mark.cold] if page.name == "README.md" else [])
+    for page in PAGES
+    if blocks(page, "(?:python|bash)")
+]
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path):
+def test_the_code_runs(page, tmp_path, run_python):
     script = ""
     for block in blocks(page, "python"):
         if name := re.match(r"# (\w+\.py)\n", block):
             (tmp_path / name[1]).write_text(block)
         else:
             script += block
-    assert "Traceback" not in run_python("-c", script, cwd=tmp_path)
+    assert "Traceback" not in run_python("-c", script)
     for block in blocks(page, "bash"):
         subprocess.run(["bash", "-ec", block], cwd=tmp_path, env=shell_variables(), check=True)
 

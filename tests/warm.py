@@ -1,44 +1,164 @@
-"""Forks supervisors from one import of torch, which would otherwise be most of each test's time.
+"""Forks processes from one import of torch, which would otherwise be most of each test's time.
 
-They and their children are real processes, and run the same code. Tests that are marked `cold`, and
-all programs that tests start, get a fresh interpreter as users do.
+They are real processes, and run the same code. Tests that are marked `cold`, and all tests under
+`--cold`, get fresh interpreters as users do.
 """
 
-import multiprocessing
+import gc
+import importlib
 import os
+import pickle
+import runpy
+import select
+import signal
+import socket
 import subprocess
 import sys
-from multiprocessing.connection import Connection
-from unittest import mock
+import tempfile
+import types
+from contextlib import contextmanager, suppress
 
 from pipeline.launch import local, supervisor
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "pipeline.worker.worker", "pipeline.enricher.enricher"])
+_PRELOADED = ["pipeline.worker.worker", "pipeline.enricher.enricher", "pipeline.launch.pipeline"]
+_MOST_BYTES = 2**17
+#: The way to the server, from the tests and from all that it has forked.
+_orders = None
 
 
-class Supervisor:
-    """As much of `Popen` as the launcher uses."""
+@contextmanager
+def server():
+    global _orders
+    _orders, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    fds = [theirs.fileno(), _orders.fileno()]
+    command = [sys.executable, "-c", f"from tests.warm import _serve; _serve(*{fds})"]
+    options = {"stdin": subprocess.PIPE, "env": os.environ | local.ONE_THREAD, "pass_fds": fds}
+    with _orders, subprocess.Popen(command, **options):
+        theirs.close()
+        yield
 
-    def __init__(self, pipe):
-        out, err = Connection(os.dup(1)), Connection(os.dup(2))  # this test's capture
-        with out, err, mock.patch.dict(os.environ, local.ONE_THREAD):
-            arguments = pipe, out, err, dict(os.environ)
-            self._process = _context.Process(target=_supervise, args=arguments)
-            self._process.start()
-        self.terminate, self.kill = self._process.terminate, self._process.kill
+
+class _Forked:
+    """As much of `Popen` as the launcher and the tests use."""
+
+    def __init__(self, fds, cwd, variables, *call):
+        #: Gives the pid, and later the exit status. That stays there, for any thread that waits.
+        self._news, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            order = pickle.dumps((cwd, dict(variables), *call))
+            socket.send_fds(_orders, [order], [theirs.fileno(), *fds])
+        self.pid = int(self._news.recv(16))
+
+    def __del__(self):
+        self._news.close()
+
+    def poll(self):
+        with suppress(BlockingIOError):
+            return int(self._news.recv(16, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+
+    returncode = property(poll)
 
     def wait(self, timeout=None):
-        self._process.join(timeout)
-        if self._process.exitcode is None:
+        if not select.select([self._news], [], [], timeout)[0]:
             raise subprocess.TimeoutExpired(sys.executable, timeout)
-        return self._process.exitcode
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.returncode is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
 
 
-def _supervise(pipe, out, err, variables):
-    os.setsid()
-    os.dup2(out.fileno(), 1)
-    os.dup2(err.fileno(), 2)
+class Supervisor(_Forked):
+    def __init__(self, pipe):
+        variables = os.environ | local.ONE_THREAD
+        super().__init__([1, 2, pipe.fileno()], os.getcwd(), variables, _supervise, sys.path)
+
+
+class Python(_Forked):
+    """`python -m MODULE`, `-c CODE` or `FILE`, with its output captured."""
+
+    def __init__(self, args, cwd, env=os.environ):
+        self._outputs = [tempfile.TemporaryFile("a+") for _ in range(2)]  # noqa: SIM115
+        super().__init__([file.fileno() for file in self._outputs], cwd, env, _interpret, args)
+
+    def communicate(self, timeout=None):
+        self.wait(timeout)
+        for file in self._outputs:
+            file.seek(0)
+        return [file.read() for file in self._outputs]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.wait()
+        for file in self._outputs:
+            file.close()
+
+
+def _serve(inbox, orders):
+    """Until its input closes. Each child leaves through here too, and exits as programs do."""
+    global _orders
+    inbox, _orders = socket.socket(fileno=inbox), socket.socket(fileno=orders)
+    for module in _PRELOADED:
+        importlib.import_module(module)
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while sys.stdin not in select.select([inbox, sys.stdin], [], [])[0]:
+        order, fds, *_ = socket.recv_fds(inbox, _MOST_BYTES, 4)
+        if not os.fork():
+            inbox.close()
+            _fork_and_report(fds)
+            return _run(fds[1:], *pickle.loads(order))
+        for fd in fds:
+            os.close(fd)
+    os._exit(0)
+
+
+def _fork_and_report(fds):
+    """Returns in the child."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if not (pid := os.fork()):
+        return os.close(fds[0])
+    for fd in fds[1:]:
+        os.close(fd)
+    with suppress(OSError):
+        os.write(fds[0], b"%d" % pid)
+        os.write(fds[0], b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    os._exit(0)
+
+
+def _run(fds, cwd, variables, function, argument):
+    for standard, fd in enumerate([os.open(os.devnull, os.O_RDONLY), *fds[:2]]):
+        os.dup2(fd, standard)
+        os.close(fd)
+    os.chdir(cwd)
     os.environ.clear()
     os.environ.update(variables)
-    supervisor.main(pipe.fileno(), os.getppid())
+    function(argument, *fds[2:])
+
+
+def _supervise(path, pipe):
+    os.setsid()
+    sys.path[:] = path
+    supervisor.main(pipe, os.getppid())
+
+
+def _interpret(args):
+    local.start_supervisor = Supervisor
+    if args[0] == "-m":
+        sys.argv = args[1:]
+        runpy.run_module(args[1], run_name="__main__", alter_sys=True)
+    elif args[0] == "-c":
+        sys.modules["__main__"] = main = types.ModuleType("__main__")
+        exec(args[1], vars(main))
+    else:
+        sys.argv, sys.path[0] = args, os.path.dirname(args[0])
+        runpy.run_path(args[0], run_name="__main__")

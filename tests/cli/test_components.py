@@ -14,7 +14,7 @@ from pipeline.cli.main import main
 from pipeline.wire import codec, keys, sockets
 from pipeline.wire import messages as m
 from tests.cli import specs
-from tests.helpers import ROOT, digest, eventually, free_tcp, run_python
+from tests.helpers import ROOT, digest, eventually, free_tcp
 from tests.toys import Stamp, Trail
 
 
@@ -84,7 +84,7 @@ def test_in_arrival_order_workers_come_and_go(start, endpoint):
         assert (len(trail.lives[0]), len(trail.lives[1]), pipe.stats().restarts) == (2, 1, 1)
 
 
-def test_strangers_are_refused_and_harm_no_one(start, endpoint, tmp_path):
+def test_strangers_are_refused_and_harm_no_one(start, endpoint, run_python):
     """The socket file beside the tcp port needs no key, and must not open that port."""
     near, endpoint = endpoint, free_tcp()
     collector = start("collector", "lone", endpoint, "--endpoint", near)
@@ -118,7 +118,7 @@ def test_strangers_are_refused_and_harm_no_one(start, endpoint, tmp_path):
                 assert "malformed" in codec.decode(insider.recv_multipart())[0].reason
 
         read(pipe, trail)
-        figures = json.loads(run_python("-m", "pipeline", "top", endpoint, "--json", cwd=tmp_path))
+        figures = json.loads(run_python("-m", "pipeline", "top", endpoint, "--json"))
         assert (figures["refused"], figures["permits_in_use"], len(trail.lives[0])) == (3, 2, 1)
     collector.terminate()
     assert "wrong key" in collector.communicate()[1]
@@ -158,7 +158,7 @@ def test_a_worker_without_a_supervisor_exits_when_its_environment_hangs(start, e
         while worker.poll() is None:
             with pytest.raises(TimeoutError, match="worker 0"):
                 pipe.next(timeout=0.2)
-    assert "step_timeout (0.5 s) in one call to env 0" in worker.stderr.read()
+    assert "step_timeout (0.5 s) in one call to env 0" in worker.communicate()[1]
 
 
 def test_a_worker_that_does_not_use_this_package(start, python):
@@ -198,6 +198,7 @@ def test_top_attaches_to_a_pipeline_and_takes_no_permit():
         assert next(pipe).index == 1
 
 
-def test_help_loads_no_heavy_library(tmp_path):
-    said = run_python("-X", "importtime", "-m", "pipeline", "--help", cwd=tmp_path)
+@pytest.mark.cold
+def test_help_loads_no_heavy_library(run_python):
+    said = run_python("-X", "importtime", "-m", "pipeline", "--help")
     assert "collector" in said and "numpy" not in said

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import pipeline as pl
 from pipeline.cli.main import main
-from tests.helpers import assert_same, eventually, run_python
+from tests.helpers import assert_same, eventually
 
 FIXTURE = Path(__file__).with_name("run-version-1")
 
@@ -118,9 +118,10 @@ def test_mistakes_are_explained_and_leave_no_run(args, message, tmp_path):
     assert not (tmp_path / "run" / "run.json").exists()
 
 
-def test_an_environment_from_the_current_folder(tmp_path):
+@pytest.mark.cold
+def test_an_environment_from_the_current_folder(tmp_path, run_python):
     (tmp_path / "mine.py").write_text(
         "import gymnasium\ngymnasium.register('Mine-v0', 'tests.toys:Counter')\n"
     )
     args = ["-P", "-m", "pipeline", "train", "mine:Mine-v0", "--steps", "1e3", "--epochs", 1]
-    assert "eval_return 5.0" in run_python(*args, cwd=tmp_path)
+    assert "eval_return 5.0" in run_python(*args)

@@ -18,10 +18,11 @@ import torch
 from gymnasium.envs.registration import EnvSpec
 
 import pipeline as pl
-from tests.helpers import PROGRAMS, alive, eventually, run_python
+from tests.helpers import PROGRAMS, alive, eventually
 from tests.toys import Counter, Sampler, Stamp
 
 
+@pytest.mark.cold
 @pytest.mark.parametrize("ending", ["return", "SIGINT", "SIGTERM", "SIGKILL"])
 def test_no_exit_leaves_anything_behind(ending, python):
     shared = set(os.listdir("/dev/shm"))
@@ -156,9 +157,10 @@ def test_cuda_in_the_parent(policy_device):
     assert (rows["action"] == 3).all() and (rows["cuda"] == (policy_device == "cuda")).all()
 
 
-def test_a_jupyter_kernel_can_interrupt_and_rerun_a_cell(tmp_path):
+@pytest.mark.cold
+def test_a_jupyter_kernel_can_interrupt_and_rerun_a_cell(run_python):
     pytest.importorskip("ipykernel")
-    assert "Traceback" not in run_python(PROGRAMS / "notebook.py", cwd=tmp_path)
+    assert "Traceback" not in run_python(PROGRAMS / "notebook.py")
 
 
 @pytest.mark.cold

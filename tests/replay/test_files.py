@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pipeline as pl
-from tests.helpers import PROGRAMS, assert_same, episode, eventually, run_python
+from tests.helpers import PROGRAMS, assert_same, episode, eventually
 
 FIXTURE = Path(__file__).with_name("version-1.zip")
 
@@ -67,10 +67,10 @@ def test_cut_foreign_and_newer_files_are_explained(tmp_path):
             pl.ReplayBuffer.load(tmp_path / name)
 
 
-def test_a_large_column_is_streamed(tmp_path, request):
+def test_a_large_column_is_streamed(tmp_path, request, run_python):
     blocks = round(64 * request.config.getoption("--gib"))
     try:
-        assert int(run_python(PROGRAMS / "large_save.py", blocks, cwd=tmp_path)) < 256e6
+        assert int(run_python(PROGRAMS / "large_save.py", blocks)) < 256e6
     finally:
         (tmp_path / "saved").unlink(missing_ok=True)
 
@@ -86,5 +86,5 @@ def test_a_kill_during_a_save_leaves_the_previous_one_whole(tmp_path, python):
     assert [path.name for path in tmp_path.iterdir()] == ["saved"]
 
 
-def test_a_damaged_file_raises_only_our_own_errors(tmp_path):
-    assert "loaded refused" in run_python(PROGRAMS / "fuzz_files.py", FIXTURE, cwd=tmp_path)
+def test_a_damaged_file_raises_only_our_own_errors(run_python):
+    assert "loaded refused" in run_python(PROGRAMS / "fuzz_files.py", FIXTURE)

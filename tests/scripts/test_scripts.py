@@ -6,14 +6,18 @@ import subprocess
 
 import pytest
 
-from tests.helpers import ROOT, run_python, shell_variables
+from tests.helpers import ROOT, shell_variables
 
 
 @pytest.mark.parametrize(
     ("command", "expected"),
     [
         ("separate_processes.py", "The same bits"),
-        ("chaos.py --seconds 10 --interval 0.25", r"rows checked under \d\d+ signals"),
+        pytest.param(
+            "chaos.py --seconds 10 --interval 0.25",
+            r"rows checked under \d\d+ signals",
+            marks=pytest.mark.cold,  # it signals its own descendants
+        ),
         (
             "check_environments.py --steps 120 Taxi-v4 Hopper-v5 ALE/Breakout-v5 "
             "MiniGrid-DoorKey-5x5-v0 simple_spread_v4",
@@ -35,9 +39,9 @@ from tests.helpers import ROOT, run_python, shell_variables
     ],
     ids=lambda value: value.split()[0] if ".py" in value else "",
 )
-def test_script(command, expected, tmp_path):
+def test_script(command, expected, run_python):
     script, *args = command.split()
-    output = run_python(ROOT / "scripts" / script, *args, cwd=tmp_path)
+    output = run_python(ROOT / "scripts" / script, *args)
     assert re.search(expected, output), output
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import pipeline as pl
-from tests.helpers import PROGRAMS, episode, run_python
+from tests.helpers import PROGRAMS, episode
 from tests.toys import SMALL, TOTAL, Counter
 
 
@@ -108,5 +108,5 @@ def test_a_signal_handler_that_interrupts_a_buffer_cannot_use_it():
     assert len(buffer) == 2
 
 
-def test_no_finalizer_swallows_a_real_signal(tmp_path):
-    assert run_python(PROGRAMS / "interrupts.py", cwd=tmp_path) == ""
+def test_no_finalizer_swallows_a_real_signal(run_python):
+    assert run_python(PROGRAMS / "interrupts.py") == ""

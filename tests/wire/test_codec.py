@@ -5,7 +5,7 @@ import pytest
 from pipeline.data.errors import BadMessage
 from pipeline.wire import codec, layout
 from pipeline.wire import messages as m
-from tests.helpers import PROGRAMS, assert_same, run_python
+from tests.helpers import PROGRAMS, assert_same
 
 
 def test_columns_survive_being_cut_into_frames():
@@ -52,6 +52,6 @@ def test_limits(attempt, message):
         attempt()
 
 
-def test_fuzzed_messages_raise_only_our_own_errors(tmp_path):
-    output = run_python(PROGRAMS / "fuzz_messages.py", cwd=tmp_path)
+def test_fuzzed_messages_raise_only_our_own_errors(run_python):
+    output = run_python(PROGRAMS / "fuzz_messages.py")
     assert output.split() == ["malformed", "Refusal", "Answer"]
