@@ -1,6 +1,7 @@
 """A replay buffer as a plain list of rows, and a source of random chunks to fill it."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -130,15 +131,14 @@ class Model:
         after = self.walk(row, "ahead", self.window[1])
         steps = [self.transition(each) for each in (*before, row, *after)]
         missing = sum(self.window) + 1 - len(steps)
-        read = {
-            k: [step[k] for step in steps] + [np.zeros_like(v).tolist()] * missing
-            for k, v in steps[0].items()
-        }
+        zeros = {k: [0] * len(v) if isinstance(v, list) else 0 for k, v in steps[0].items()}
+        read = {k: [step[k] for step in steps] + [zero] * missing for k, zero in zeros.items()}
         mask = [1] * len(steps) + [0] * missing
         return read | {"state": steps[0]["state"], "anchor": len(before), "mask": mask}
 
     def compare(self, batch):
         batch = batch | {side: batch[side]["x"][..., 2] for side in ("obs", "next_obs")}
         found = {name: column.cpu().numpy().tolist() for name, column in batch.items()}
+        read = cache(self.read)
         for i, id in enumerate(found["id"]):
-            assert {k: v[i] for k, v in found.items() if k not in ("id", "weight")} == self.read(id)
+            assert {k: v[i] for k, v in found.items() if k not in ("id", "weight")} == read(id)
