@@ -15,7 +15,7 @@ from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID
 
 
 class _Moments(nn.Module):
-    """The count, mean and variance of everything seen (Chan et al.'s pairwise update)."""
+    """The count, mean and variance of everything seen."""
 
     count: torch.Tensor
     mean: torch.Tensor
@@ -28,27 +28,28 @@ class _Moments(nn.Module):
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("var", torch.ones(shape))
 
-    @torch.no_grad()
     def _absorb(self, values: torch.Tensor) -> None:
-        if values.shape[values.ndim - self.mean.ndim :] != self.mean.shape:
+        from pipeline.policy.moments import absorb
+
+        mean, var, count = self.mean, self.var, int(self.count)
+        if values.shape[values.ndim - mean.ndim :] != mean.shape:
             raise ValueError(
-                f"Rows of shape {tuple(self.mean.shape)} cannot come from {tuple(values.shape)}."
+                f"Rows of shape {tuple(mean.shape)} cannot come from {tuple(values.shape)}."
             )
-        rows = values.reshape(-1, *self.mean.shape).cpu().double()
-        if not len(rows):
+        if not values.numel():
             return
-        if not rows.isfinite().all():
+        rows = values.detach().cpu().reshape(-1, mean.numel()).contiguous()
+        if rows.is_floating_point() and rows.itemsize < 4:  # which numba cannot read
+            rows = rows.float()
+        moments = torch.stack([mean, var]).to("cpu", torch.float64)
+        if not absorb(rows.numpy(), count, moments.numpy().reshape(2, -1)):
             raise ValueError("The values hold NaN or infinity, which would spoil the statistics.")
-        var, mean = torch.var_mean(rows, dim=0, correction=0)
-        share = len(rows) / (int(self.count) + len(rows))
-        old_mean, old_var = self.mean.cpu().double(), self.var.cpu().double()
-        shift = mean - old_mean
-        self.var.copy_(old_var.lerp(var, share) + shift**2 * share * (1 - share))
-        self.mean.copy_(old_mean + shift * share)
-        self.count += len(rows)
+        mean.copy_(moments[0])
+        var.copy_(moments[1])
+        self.count.fill_(count + len(rows))
 
     def _scale(self, centred: torch.Tensor) -> torch.Tensor:
-        return (centred * (self.var + 1e-8).rsqrt()).clamp(-self.clip, self.clip)
+        return (centred * (self.var + 1e-8).rsqrt_()).clamp_(-self.clip, self.clip)
 
 
 class ObsNormalizer(_Moments):
@@ -62,7 +63,8 @@ class ObsNormalizer(_Moments):
         self._absorb(obs)
 
     def forward(self, obs: torch.Tensor) -> torch.Tensor:
-        return self._scale(obs.to(self.mean.dtype) - self.mean)
+        mean = self.mean
+        return self._scale(obs.to(mean.dtype) - mean)
 
 
 class RewardScaler(_Moments):
@@ -78,19 +80,17 @@ class RewardScaler(_Moments):
 
     def update(self, chunk: Chunk) -> None:
         """Takes in a chunk or a rollout. Give it each one, in order."""
+        from pipeline.policy.moments import returns
+
         seen = []
         for part in chunk.parts:
             key, running = self._open.get(part.worker, (None, np.zeros(0)))
             if key is None or key != part.follows:
                 running = np.zeros(part.cut.shape[1])
-            valid = part.columns[VALID]
-            carry = self.gamma * (valid & ~part.columns[TERMINATED] & ~part.columns[TRUNCATED])
-            returns = part.columns[REWARD].astype(np.float64)
-            for now, kept in zip(returns, carry, strict=True):
-                now += running
-                running = now * kept
+            columns = part.columns
+            ended = columns[TERMINATED] | columns[TRUNCATED]
+            seen.append(returns(columns[REWARD], ended, columns[VALID], float(self.gamma), running))
             self._open[part.worker] = (part.key, running)
-            seen.append(returns[valid])
         self._absorb(torch.from_numpy(np.concatenate(seen)))
 
     def forward(self, reward: torch.Tensor) -> torch.Tensor:

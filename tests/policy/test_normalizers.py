@@ -52,3 +52,31 @@ def test_rewards_are_scaled_by_the_deviation_of_the_discounted_return():
     assert target.item() == pytest.approx(3 / deviation)
     with pytest.raises(ValueError, match="NaN"):
         pl.ObsNormalizer(1).update(torch.tensor([[np.nan]]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.uint8, torch.bool])
+def test_statistics_are_those_of_all_rows_in_any_dtype_and_layout(dtype, device):
+    generator, normalizer = torch.Generator().manual_seed(0), pl.ObsNormalizer((2, 3)).to(device)
+    rows = (
+        (torch.rand(3, 2, 50, generator=generator) * 99).long().to(device, dtype).permute(2, 1, 0)
+    )
+    for piece in (rows[0], rows[:0], rows[1:].unflatten(0, (7, 7))):
+        normalizer.update(piece)
+    with pytest.raises(ValueError, match="infinity"):
+        normalizer.update(torch.full((2, 3), torch.inf))
+    var, mean = torch.var_mean(rows.float(), 0, correction=0)
+    torch.testing.assert_close((normalizer.mean, normalizer.var), (mean, var))
+    assert normalizer.count == 50
+
+
+def test_gradients_pass_through_the_normalizer_up_to_its_clip():
+    normalizer, obs = pl.ObsNormalizer((), clip=1), torch.tensor([1.0, 9], requires_grad=True)
+    normalizer.update(obs[0] * torch.tensor([-2, 2]))
+    normalizer(obs).sum().backward()
+    assert (obs.tolist(), obs.grad.tolist()) == ([1, 9], [0.5, 0])
+
+
+def test_returns_leave_out_invalid_rows_and_start_afresh_after_them():
+    scaler = pl.RewardScaler(gamma=1)
+    scaler.update(episode([1, 2, 50, 4], valid=[True, True, False, True]))
+    assert (scaler.count, scaler.mean) == (3, pytest.approx((1 + 3 + 4) / 3))
