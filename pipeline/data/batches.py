@@ -1,9 +1,12 @@
 """Making several batches in one go, as most of a small one's time is in calls and GPU launches."""
 
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
+
+from pipeline.data.tree import unzip
 
 Batch = dict[str, Any]
 
@@ -19,15 +22,16 @@ def at_once(size: int, row_bytes: int, device: torch.device) -> int:
     return max(1, min(_MOST, _room(device) // (size * row_bytes)))
 
 
-def split(tree: Any, size: int) -> list[Any]:
+def split(batch: Batch, size: int) -> list[Batch]:
     """Batches of `size` rows, and one of what is left. Editing one does not touch the others."""
-    if isinstance(tree, dict):
-        return [dict(zip(tree, each, strict=False)) for each in split(tuple(tree.values()), size)]
-    if isinstance(tree, tuple):
-        return list(zip(*[split(child, size) for child in tree], strict=False))
-    if not tree.is_cpu:
-        return list(tree.unsafe_split(size))
-    rows = tree.numpy()  # so that pickling a batch does not take its neighbours along
+    batches: list[Batch] = unzip(batch, partial(_cut, size))
+    return batches
+
+
+def _cut(size: int, column: torch.Tensor) -> Sequence[torch.Tensor]:
+    if not column.is_cpu:
+        return column.unsafe_split(size)
+    rows = column.numpy()  # so that pickling a batch does not take its neighbours along
     count, left = divmod(len(rows), size)
     pieces = list(map(torch.from_numpy, rows[: count * size].reshape(count, size, *rows.shape[1:])))
     return [*pieces, torch.from_numpy(rows[-left:])] if left else pieces

@@ -6,7 +6,7 @@ position, so the paths alone describe the tree, on the wire and in files, withou
 """
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 Path = tuple[str | int, ...]
@@ -47,6 +47,15 @@ def unflatten(leaves: Mapping[Path, Any], depth: int = 0) -> Any:
     for key, branch in branches.items():
         children[key] = unflatten(branch, depth + 1)
     return tuple(children[i] for i in range(len(children))) if 0 in children else children
+
+
+def unzip(tree: Any, cut: Callable[[Any], Any]) -> Any:
+    """A tree of each leaf's first piece, one of their second, and so on. `cut` gives the pieces."""
+    if isinstance(tree, dict):
+        return [dict(zip(tree, each, strict=False)) for each in unzip(tuple(tree.values()), cut)]
+    if isinstance(tree, tuple):
+        return list(zip(*[unzip(child, cut) for child in tree], strict=False))
+    return cut(tree)
 
 
 def named_like(model: Any, tree: Any) -> Any:

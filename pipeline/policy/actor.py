@@ -1,5 +1,7 @@
 """Calling a policy on a batch of observations, and checking what it returns."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from pipeline.data.spaces import schema_of
 from pipeline.data.tensors import CPU
 from pipeline.data.tree import Path, flatten, named_like, rename, show, unflatten
 from pipeline.policy.versions import LoadedPolicy
+
+_DRAWN_AT_ONCE = 2**12  # numbers
 
 
 def actor_for(loaded: LoadedPolicy, action_space: Space[Any], width: int, seed: int) -> "Actor":
@@ -80,11 +84,25 @@ class _RandomActor(Actor):
         self, loaded: LoadedPolicy, action_space: Space[Any], width: int, seed: int
     ) -> None:
         super().__init__(loaded, action_space, width)
-        self._space = batch_space(action_space, width)
-        self._space.seed(seed)
+        self._drawn = self._draw(action_space, seed)
 
     def act(self, obs: Columns) -> tuple[Columns, Columns]:
-        return self._checked(self._space.sample(), {})
+        return next(self._drawn), {}
+
+    def _draw(self, action_space: Space[Any], seed: int) -> Iterator[Columns]:
+        """Many steps at a time, as a call to `sample` takes as long as several cheap steps."""
+        size = sum(math.prod(leaf.shape) for leaf in self._actions.values())
+        steps = max(1, _DRAWN_AT_ONCE // max(1, size))
+        space = batch_space(action_space, steps * self._width)
+        space.seed(seed)
+        while True:
+            drawn = flatten(space.sample(), ACTION)
+            columns = [
+                drawn[path].astype(dtype).reshape(steps, *shape)
+                for path, (dtype, shape) in self._actions.items()
+            ]
+            for step in zip(*columns, strict=True):
+                yield dict(zip(self._actions, step, strict=True))
 
 
 class RecurrentActor(Actor):

@@ -107,7 +107,7 @@ def _state(policy: Any) -> dict[str, torch.Tensor]:
 
 
 def _flatten(state: dict[str, torch.Tensor]) -> torch.Tensor:
-    pieces = [state[name].contiguous().view(-1).view(torch.uint8) for name in sorted(state)]
+    pieces = [state[name].ravel().view(torch.uint8) for name in sorted(state)]
     if not pieces:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     return torch.cat([piece.to(pieces[0].device) for piece in pieces])

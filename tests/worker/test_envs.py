@@ -272,21 +272,37 @@ def test_info_cannot_overwrite_the_policys_columns(name, policy):
         next(pipe)
 
 
-def test_vector_observations_may_come_in_any_form_that_fits():
-    row = np.array([1.5, -2], "f4")
+@pytest.mark.parametrize("nested", [False, True])
+def test_vector_observations_may_come_in_any_form_that_fits(nested):
+    row, box = np.array([1.5, -2], "f4"), spaces.Box(-9, 9, (2,))
     forms = [row, row.astype("f8"), row.repeat(2)[::2], row.tolist(), torch.tensor(row), row[None]]
 
+    def wrap(x, n):
+        return {"n": n, "x": x} if nested else x
+
     class Fickle(gym.Env):
-        observation_space, action_space = spaces.Box(-9, 9, (2,)), spaces.Discrete(2)
+        action_space = spaces.Discrete(9)
+        observation_space = spaces.Dict(n=action_space, x=box) if nested else box
 
         def reset(self, *, seed=None, options=None):
-            self.forms = iter(forms)
-            return row, {}
+            self.forms = enumerate(forms)
+            return wrap(row, 0), {}
 
         def step(self, action):
-            return next(self.forms), 0.0, False, False, {}
+            n, x = next(self.forms)
+            return wrap(x, n), 0.0, False, False, {}
 
     with pl.Pipeline(Fickle, **ONE) as pipe:
-        assert next(pipe).transitions()["next_obs"].tolist() == [[1.5, -2]] * 10
-        with pytest.raises(pl.WorkerError, match=r"obs has shape \(1, 2\)"):
+        expected = wrap(np.tile(row, (10, 1)), np.arange(5).repeat(2))
+        assert_same(next(pipe).transitions()["next_obs"], expected)
+        with pytest.raises(pl.WorkerError, match=r"obs.* has shape \(1, 2\)"):
             next(pipe)
+
+
+def test_without_a_policy_no_action_comes_twice():
+    class Wide(Counter):
+        action_space = spaces.Box(-1, 1, (300,))
+
+    with pl.Pipeline(Wide, envs_per_worker=2, horizon=20) as pipe:
+        actions = next(pipe.rollouts()).transitions()["action"]
+    assert len(actions.unique(dim=0)) == 80 and actions.abs().max() <= 1

@@ -11,7 +11,7 @@ from pipeline.data.blocks import aligned_supply
 from pipeline.data.part import ACTION
 from pipeline.data.schema import Columns, Leaf, Schema, as_array, assignable, conform
 from pipeline.data.spaces import leaf_spaces, schema_of
-from pipeline.data.tree import show, unflatten
+from pipeline.data.tree import show, unflatten, unzip
 from pipeline.policy.pulse import ENV, Pulse
 from pipeline.policy.versions import Settings, configure
 from pipeline.worker.tape import Tape
@@ -97,9 +97,14 @@ class Envs(ABC):
             batch[path] = next(supply)
         return batch
 
-    def _put(self, batch: Columns, where: Any, obs: Any, leading: tuple[int, ...] = ()) -> None:
-        """Copies an observation into `batch` at an index, if it fits its space."""
-        for path, keys, dtype, shape, fitting in self._obs_leaves:
+    def _put(
+        self, batch: Columns, where: Any, obs: Any, leading: tuple[int, ...] = (), only: Any = None
+    ) -> None:
+        """Copies an observation into `batch` at an index, if it fits its space.
+
+        It copies all `_obs_leaves`, or `only` those.
+        """
+        for path, keys, dtype, shape, fitting in only or self._obs_leaves:
             x, shape = obs, leading + shape
             try:
                 for key in keys:
@@ -145,10 +150,7 @@ class Envs(ABC):
         """One action for each column."""
         if ACTION in actions:
             return _for_env(self.action_space, actions[ACTION])
-        rows = [_for_env(self._action_spaces[path], array) for path, array in actions.items()]
-        return [
-            unflatten(dict(zip(actions, row, strict=True)), 1) for row in zip(*rows, strict=True)
-        ]
+        return unzip(self._batched(actions), iter)
 
 
 def _contains(space: Space[Any], action: np.ndarray) -> bool:

@@ -35,10 +35,15 @@ class SingleEnvs(Envs):
             env._max_episode_steps if own else _NEVER
             for env, own in zip(self.envs, limited, strict=True)
         ]
-        #: If observations are vectors, where each one lies in a flat batch.
-        self._spans: list[slice] = []
-        if OBS in self.obs_schema and len(shape := self.obs_schema[OBS].shape) == 1:
-            self._spans = [slice(e * shape[0], (e + 1) * shape[0]) for e in range(self.width)]
+        #: For an observation that is a vector, or those directly inside one: where each
+        #: environment's lies in a flat batch. A memoryview checks and copies it in a third of
+        #: NumPy's time.
+        self._spans = {
+            path: [slice(e * shape[0], (e + 1) * shape[0]) for e in range(self.width)]
+            for path, (_, shape) in self.obs_schema.items()
+            if len(shape) == 1 and len(path) <= 2
+        }
+        self._other_leaves = [leaf for leaf in self._obs_leaves if leaf[0] not in self._spans]
 
     def reset(self, seeds: list[int]) -> Columns:
         batch = self._blank()
@@ -52,10 +57,12 @@ class SingleEnvs(Envs):
     def step(self, actions: Columns, tape: Tape, t: int) -> Columns:
         batch, infos = self._blank(), self._info and self._blank_info()
         rewards = tape.columns[REWARD][t].data
-        # An observation that is one array, just as its space says, needs no call to check it. If it
-        # is a vector, a memoryview checks and copies it in a third of NumPy's time.
-        plain, ndarray, spans = batch.get(OBS), np.ndarray, self._spans
+        # An observation that is one array, just as its space says, needs no call to check it.
+        plain, ndarray, spans = batch.get(OBS), np.ndarray, self._spans.get(OBS)
         vectors: Any = spans and batch[OBS].ravel().data
+        inner: Any = plain is None and [
+            (path[1], batch[path].ravel().data, each) for path, each in self._spans.items()
+        ]
         dtype, shape = self.obs_schema.get(OBS, (None, None))
         each, deadlines, cells = self._each(actions), self._deadlines, self.pulse.cells
         now = self._clock = self._clock + 1
@@ -78,6 +85,14 @@ class SingleEnvs(Envs):
                         vectors[spans[e]] = obs
                     except (BufferError, TypeError, ValueError):
                         self._put(batch, e, obs)
+                elif inner:
+                    try:
+                        for key, flat, places in inner:
+                            flat[places[e]] = obs[key]
+                    except (BufferError, LookupError, TypeError, ValueError):
+                        self._put(batch, e, obs)
+                    if self._other_leaves:
+                        self._put(batch, e, obs, (), self._other_leaves)
                 elif type(obs) is ndarray and obs.shape == shape and obs.dtype is dtype:
                     plain[e] = obs  # type: ignore[index]
                 else:
