@@ -43,9 +43,13 @@ class Tape:
             self.columns[TERMINATED][t, e] = True
         if truncated:
             self.columns[TRUNCATED][t, e] = True
-        self.columns[CUT][t, e] = True
+        self.cut(t, e, last)
+
+    def cut(self, t: int, where: int | np.ndarray, last: Columns) -> None:
+        """The same for any of a row's environments, if their flags have been written."""
+        self.columns[CUT][t][where] = True
         for path, pieces in self._finals.items():
-            pieces.append(last[path][e].tobytes())
+            pieces.append(last[path].take(where, 0).tobytes())
 
     def done(self, t: int) -> np.ndarray:
         return np.asarray(self.columns[TERMINATED][t] | self.columns[TRUNCATED][t])
@@ -64,8 +68,8 @@ class Tape:
         if steps < self.steps:
             columns = {path: array[:steps] for path, array in columns.items()}
             frames = {path: array[: self.history + steps + 1] for path, array in frames.items()}
-        finals = {}
+        finals, count = {}, np.count_nonzero(columns[CUT])
         for path, pieces in self._finals.items():
             like, joined = frames[path], bytearray().join(pieces)  # torch warns of read-only arrays
-            finals[path] = np.ndarray((len(pieces), *like.shape[2:]), like.dtype, joined)
+            finals[path] = np.ndarray((count, *like.shape[2:]), like.dtype, joined)
         return Part(columns, frames, columns.pop(CUT), finals, self.frame_stack, worker)

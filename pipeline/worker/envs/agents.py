@@ -30,6 +30,11 @@ class AgentEnvs(Envs):
                         f"has {spaces}. One policy needs equal spaces: pad them in a wrapper."
                     )
         super().__init__(envs, len(envs) * self.agents, *spaces, info, pulse)
+        #: For each environment, its agents' columns.
+        self._columns = [
+            {name: e for e, name in enumerate(self._names, first)}
+            for first in range(0, self.width, self.agents)
+        ]
         self._obs = self._blank()
         self._finished = np.zeros(len(envs), np.bool_)
 
@@ -42,23 +47,25 @@ class AgentEnvs(Envs):
 
     def step(self, actions: Columns, tape: Tape, t: int) -> Columns:
         each, infos = self._each(actions), self._blank_info()
+        stored, valid = tape.columns[REWARD][t].data, tape.columns[VALID][t].data
         with self.pulse:
-            for i, env in enumerate(self.envs):
+            for i, (env, columns) in enumerate(zip(self.envs, self._columns, strict=True)):
                 self.pulse.cells[ENV] = i
-                columns = dict(zip(self._names, range(i * self.agents, self.width), strict=False))
                 acting = {name: each[columns[name]] for name in env.agents}
                 obs, rewards, terminated, truncated, info = env.step(dict(acting))
+                live = set(env.agents)
                 for name, e in columns.items():
                     if name not in acting:
-                        tape.columns[VALID][t, e] = False
+                        valid[e] = False
                     else:
-                        tape.columns[REWARD][t, e] = scalar(rewards[name])
-                        self._put_info(infos, e, info.get(name, {}))
-                        if terminated[name] or truncated[name] or name not in env.agents:
+                        stored[e] = scalar(rewards[name])
+                        if infos:
+                            self._put_info(infos, e, info.get(name, {}))
+                        if terminated[name] or truncated[name] or name not in live:
                             cut_short = truncated[name] or not terminated[name]
                             self._put(self._obs, e, obs[name])
                             tape.end(t, e, terminated[name], cut_short, self._obs)
-                    if name in env.agents:
+                    if name in live:
                         self._put(self._obs, e, obs[name])
                 self._finished[i] = not env.agents
                 if not env.agents:
@@ -73,10 +80,10 @@ class AgentEnvs(Envs):
     def _reset(self, i: int, seed: int | None) -> None:
         env = self.envs[i]
         obs, _ = env.reset(seed=seed)
-        if not env.agents:
+        if not (live := set(env.agents)):
             raise ValueError("reset left the environment without agents.")
-        for e, name in enumerate(self._names, i * self.agents):
-            self._put(self._obs, e, obs[name if name in env.agents else env.agents[0]])
+        for name, e in self._columns[i].items():
+            self._put(self._obs, e, obs[name if name in live else env.agents[0]])
 
 
 def _spaces(env: Any, name: Any) -> tuple[Any, Any]:

@@ -14,6 +14,7 @@ from pipeline.worker.envs.base import Envs
 from pipeline.worker.tape import Tape
 
 _NEVER = 2**62
+_NUMBERS = frozenset({float, int, np.float32, np.float64})
 
 
 class SingleEnvs(Envs):
@@ -71,7 +72,7 @@ class SingleEnvs(Envs):
             for e, step in enumerate(self._steps):
                 cells[ENV] = e
                 obs, reward, terminated, truncated, info = step(each[e])
-                rewards[e] = reward if type(reward) is float else scalar(reward)
+                rewards[e] = reward if type(reward) in _NUMBERS else scalar(reward)
                 if infos:
                     self._put_info(infos, e, info)
                 if terminated or truncated or deadlines[e] <= now:
@@ -84,12 +85,14 @@ class SingleEnvs(Envs):
                     try:
                         vectors[spans[e]] = obs
                     except (BufferError, TypeError, ValueError):
+                        spans = None  # the others are probably alike, and exceptions are slow
                         self._put(batch, e, obs)
                 elif inner:
                     try:
                         for key, flat, places in inner:
                             flat[places[e]] = obs[key]
                     except (BufferError, LookupError, TypeError, ValueError):
+                        inner = None
                         self._put(batch, e, obs)
                     if self._other_leaves:
                         self._put(batch, e, obs, (), self._other_leaves)

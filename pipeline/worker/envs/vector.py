@@ -103,16 +103,18 @@ class VectorEnvs(Envs):
         self.unbroken = not done.any()
         if self.unbroken:
             return batch
-        last = self._blank() if self._mode is AutoresetMode.SAME_STEP else batch
-        for e in done.nonzero()[0].tolist():
-            if last is not batch:
+        (ended,) = done.nonzero()
+        if self._mode is AutoresetMode.SAME_STEP:
+            last = self._blank()
+            for e in ended.tolist():
                 self._put(last, e, info["final_obs"][e])
-            tape.end(t, e, tape.columns[TERMINATED][t, e], tape.columns[TRUNCATED][t, e], last)
-        if self._mode is AutoresetMode.DISABLED:
+            tape.cut(t, ended, last)
+        else:
+            tape.cut(t, ended, batch)
             with self.pulse:
-                obs = env.reset(options={"reset_mask": done.copy()})[0]
+                obs = env.reset(options={"reset_mask": done})[0]
             for path, array in self._copy(obs).items():
-                batch[path][done] = array[done]
+                batch[path][ended] = array[ended]
         return batch
 
     def _configure(self, settings: Settings) -> set[str]:
