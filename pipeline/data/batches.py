@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from pipeline.data.tree import unzip
@@ -11,30 +12,46 @@ from pipeline.data.tree import unzip
 Batch = dict[str, Any]
 
 _MOST = 32
-#: In multiples of this many rows, each batch's floats start on a cache line, as `blocks` asks.
+#: Each batch starts at a multiple of this many rows, so that its floats start on a cache line, as
+#: `blocks` asks. Any rows between batches are padding.
 _ROWS = 32
 
 
 def at_once(size: int, row_bytes: int, device: torch.device) -> int:
     """How many batches of `size` rows to make together."""
-    if size % _ROWS or not row_bytes:
+    room, rows = _room(device), padded(size)
+    if not row_bytes or (rows - size) * row_bytes > room // _MOST:  # more than it would save
         return 1
-    return max(1, min(_MOST, _room(device) // (size * row_bytes)))
+    return max(1, min(_MOST, room // (rows * row_bytes)))
+
+
+def padded(size: int) -> int:
+    return size + -size % _ROWS
+
+
+def spaced(rows: np.ndarray, size: int) -> np.ndarray:
+    """These row numbers, with some of them again as padding between batches."""
+    if len(rows) <= size or not size % _ROWS:
+        return rows
+    starts = np.arange(0, len(rows), size)
+    places = np.add.outer(starts[:-1], np.arange(padded(size))).ravel()
+    return np.concatenate([rows.take(places, mode="clip"), rows[starts[-1] :]])
 
 
 def split(batch: Batch, size: int) -> list[Batch]:
-    """Batches of `size` rows, and one of what is left. Editing one does not touch the others."""
-    batches: list[Batch] = unzip(batch, partial(_cut, size))
+    """Of `spaced` rows: batches of `size`, and one of what is left. Each can be edited alone."""
+    batches: list[Batch] = unzip(batch, partial(_cut, size, padded(size)))
     return batches
 
 
-def _cut(size: int, column: torch.Tensor) -> Sequence[torch.Tensor]:
+def _cut(size: int, step: int, column: torch.Tensor) -> Sequence[torch.Tensor]:
     if not column.is_cpu:
-        return column.unsafe_split(size)
+        pieces: Sequence[torch.Tensor] = column.unsafe_split(step)
+        return pieces if step == size else [piece[:size] for piece in pieces]
     rows = column.numpy()  # so that pickling a batch does not take its neighbours along
-    count, left = divmod(len(rows), size)
-    pieces = list(map(torch.from_numpy, rows[: count * size].reshape(count, size, *rows.shape[1:])))
-    return [*pieces, torch.from_numpy(rows[-left:])] if left else pieces
+    count, left = divmod(len(rows), step)
+    whole = rows[: count * step].reshape(count, step, *rows.shape[1:])[:, :size]
+    return list(map(torch.from_numpy, [*whole, rows[-left:]] if left else whole))
 
 
 @cache

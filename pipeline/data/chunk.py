@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from pipeline.data.batches import Batch, at_once, split
+from pipeline.data.batches import Batch, at_once, padded, spaced, split
 from pipeline.data.blocks import aligned, aligned_copy
 from pipeline.data.checks import whole
 from pipeline.data.part import VALID, Part
@@ -101,8 +101,11 @@ class Chunk:
                 ready |= observations(self.parts, rename(path, "obs"), device)
             else:
                 ready[path] = Rows(upload([self._read_flat(path)], device))
-        order = upload([self._rng.permutation(self.steps)], device)
-        step = size * at_once(size, sum(ready[path].row_bytes for path in paths), device)
+        count = at_once(size, sum(ready[path].row_bytes for path in paths), device)
+        shuffled, step = self._rng.permutation(self.steps), size
+        if count > 1:
+            shuffled, step = spaced(shuffled, size), count * padded(size)
+        order = upload([shuffled], device)
 
         def make(rows: torch.Tensor) -> list[Batch]:
             if rows.numel() <= size:
@@ -110,7 +113,7 @@ class Chunk:
             with torch.inference_mode(False):  # the later ones may be asked for outside it
                 return split(_batch({path: ready[path].select(rows) for path in paths}), size)
 
-        starts = range(0, self.steps, step)
+        starts = range(0, len(shuffled), step)
         return (batch for start in starts for batch in make(order[start : start + step]))
 
     def __getitem__(self, name: str) -> NoReturn:

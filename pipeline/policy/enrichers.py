@@ -79,9 +79,11 @@ class TDPriority:
             )
         reward, stops = _reward(part, policy), _stops(part)
         future = np.where(part.columns[TERMINATED], 0, next_q.max(2))
-        target = one_step = reward + self.gamma * future
+        one_step = reward + self.gamma * future
+        target = one_step.copy()
         for _ in range(min(self.n_step, len(reward)) - 1):
-            target = np.where(stops, one_step, reward + self.gamma * np.roll(target, -1, axis=0))
+            longer = reward[:-1] + self.gamma * target[1:]
+            target[:-1] = np.where(stops[:-1], one_step[:-1], longer)
         error = np.abs(target - np.take_along_axis(q, taken[..., None], 2)[..., 0])
         return np.where(part.columns[VALID], error, 0).astype(np.float32)
 
@@ -104,7 +106,7 @@ def _evaluate(part: Part, policy: Any, method: str) -> tuple[np.ndarray, np.ndar
         raise TypeError(
             f"This enricher calls policy.{method}(obs), but the policy has no such method."
         )
-    size = part.cut.size
+    size, width = part.cut.size, part.cut.shape[1]
     ends = np.flatnonzero(_stops(part) & part.columns[VALID] & ~part.columns[TERMINATED])
     obs, state = {}, {}
     for path in part.frames:
@@ -120,7 +122,7 @@ def _evaluate(part: Part, policy: Any, method: str) -> tuple[np.ndarray, np.ndar
     inputs = [to_tensors(tree, _device(policy)) for tree in (obs, state) if tree]
     with torch.inference_mode():
         if state and STATE not in state:
-            inputs[1] = named_like(policy.initial_state(part.cut.shape[1]), inputs[1])
+            inputs[1] = named_like(policy.initial_state(width), inputs[1])
         output = torch.as_tensor(getattr(policy, method)(*inputs))
     if output.shape[:1] != (size + len(ends),):
         raise ValueError(
@@ -128,7 +130,7 @@ def _evaluate(part: Part, policy: Any, method: str) -> tuple[np.ndarray, np.ndar
         )
     outputs = output.float().numpy(force=True).reshape(len(output), -1)
     now = outputs[:size]
-    following = np.roll(now, -part.cut.shape[1], axis=0)
+    following = np.concatenate([now[width:], now[:width]])
     following[ends] = outputs[size:]
     return now.reshape(*part.cut.shape, -1), following.reshape(*part.cut.shape, -1)
 

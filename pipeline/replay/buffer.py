@@ -10,7 +10,7 @@ from typing import Any, Concatenate, Self
 import numpy as np
 import torch
 
-from pipeline.data.batches import Batch
+from pipeline.data.batches import Batch, spaced
 from pipeline.data.checks import whole
 from pipeline.data.chunk import Chunk, Device
 from pipeline.data.ids import id_array, join_ids
@@ -293,7 +293,8 @@ class ReplayBuffer:
             self._prioritize(*self._updates.pop(0)())
 
     def _draw(self, n: int, target: torch.device, count: int = 1) -> Batch:
-        return self._view.read(self._store, *self._store.draw(n, count), target)
+        ids, weights = self._store.draw(n, count)
+        return self._view.read(self._store, spaced(ids, n), weights, target)
 
     def _stop_drawing_ahead(self) -> None:
         if self._ahead:

@@ -25,7 +25,7 @@ def with_samples_ready(device="cpu", **options):
 @pytest.mark.parametrize("window", [None, (1, 2)])
 @pytest.mark.parametrize("pool", [{}, {"shards": 3, "placement": "balanced"}])
 def test_samples_are_those_of_drawing_one_at_a_time(pool, window, device, tmp_path):
-    rng, sizes, drawn_ahead = random.Random(0), [1, 32, 32, 32, 32, 64], 0
+    rng, sizes, drawn_ahead = random.Random(0), [1, 5, 32, 32, 33, 64], 0
     source, kind = Source(rng, 3, count()), pl.Pool if pool else pl.ReplayBuffer
     buffers = [kind(40, device=device, n_step=2, window=window, **pool) for _ in range(2)]
     for _ in range(80):
@@ -69,7 +69,7 @@ def test_batches_made_together_are_independent(device):
 
 
 def test_batches_that_are_not_on_the_host_are_split_alike():
-    batches = split({"obs": (torch.empty(5, 3, device="meta"),)}, 2)
+    batches = split({"obs": (torch.empty(65, 3, device="meta"),)}, 2)
     first, *rest = (batch["obs"][0] for batch in batches)
     first.zero_()
     assert [(x.shape, x._version) for x in rest] == [((2, 3), 0), ((1, 3), 0)]
@@ -107,3 +107,13 @@ def test_a_forked_user_of_a_shared_buffer_does_not_get_its_parents_samples():
     child.start()
     assert ours.recv() != buffer.sample(32)["id"].tolist()
     child.join()
+
+
+@pytest.mark.parametrize("size", [1, 7, 32, 50, 1000, 1001])
+def test_minibatches_of_any_size_are_whole_and_start_on_a_cache_line(size, device):
+    batches = list(episode(range(1000)).minibatches(size, device))
+    rows = [batch["obs"] for batch in batches]
+    assert list(map(len, rows)) == [len(each) for each in torch.arange(1000).split(size)]
+    assert sorted(torch.cat(rows).tolist()) == list(range(1000))
+    assert all(torch.equal(batch["obs"], batch["reward"]) for batch in batches)
+    assert not any(each.data_ptr() % 64 for each in rows)
