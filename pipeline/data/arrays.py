@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.data.blocks import empty
 from pipeline.data.kernel import kernel
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID, Part
 from pipeline.data.schema import Columns, as_array, check_names, differences, leaves_of
@@ -19,7 +20,7 @@ def part_from_arrays(given: dict[str, Any], after: Part | None) -> Part:
     obs, next_obs, columns = _sorted_out(given)
     cut, frames, finals = columns[TERMINATED] | columns[TRUNCATED], {}, {}
     for path, later in next_obs.items():
-        frames[path] = np.empty((len(cut) + 1, *later.shape[1:]), later.dtype)
+        frames[path] = empty((len(cut) + 1, *later.shape[1:]), later.dtype)
         frames[path][:-1], frames[path][-1] = obs[path], later[-1]
         _mark_changes(later[:-1], frames[path][1:-1], cut[:-1])
     for path, later in next_obs.items():

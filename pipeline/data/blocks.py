@@ -14,6 +14,7 @@ from ctypes import addressof, c_char
 import numpy as np
 
 LINE = 64
+BYTE = np.dtype(np.uint8)
 SMALLEST_KEPT, _LARGEST_KEPT = 2**22, 2**27
 _MOST_BYTES, _MOST_BLOCKS = 2**28, 32
 #: The latest large blocks, each with the array that all its views keep alive. A finalizer could
@@ -32,6 +33,12 @@ def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     kept = SMALLEST_KEPT <= size < _LARGEST_KEPT
     return np.ndarray(shape, dtype, _lend(size) if kept else _allocate(size))
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """For what torch will not compute on: only a large one is worth `aligned`'s time."""
+    large = math.prod(shape) * dtype.itemsize >= SMALLEST_KEPT
+    return aligned(shape, dtype) if large else np.empty(shape, dtype)
 
 
 def aligned_copy(array: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from pipeline.data.blocks import BYTE, empty
 from pipeline.data.schema import differences
 from pipeline.data.spec import Spec, describe_weights, owner
 from pipeline.policy.shortcuts import add_shortcuts
@@ -108,8 +109,9 @@ def _state(policy: Any) -> dict[str, torch.Tensor]:
 
 def _flatten(state: dict[str, torch.Tensor]) -> torch.Tensor:
     pieces = [state[name].ravel().view(torch.uint8) for name in sorted(state)]
-    if not pieces:
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    if all(piece.is_cpu for piece in pieces):
+        flat = torch.from_numpy(empty((sum(piece.nbytes for piece in pieces),), BYTE))
+        return torch.cat(pieces, out=flat) if pieces else flat
     return torch.cat([piece.to(pieces[0].device) for piece in pieces])
 
 

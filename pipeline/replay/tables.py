@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
-from pipeline.data.blocks import LINE, block
+from pipeline.data.blocks import BYTE, LINE, block
 from pipeline.data.intrinsics import copy_bytes, fence, prefetch, stream_line
 from pipeline.data.kernel import kernel
 from pipeline.data.schema import Columns, Leaf, Schema
@@ -28,8 +28,7 @@ _STREAM_BYTES, _LARGE_BATCH_BYTES = 2**10, 2**23
 #: A gather asks for the start of a row this many rows or bytes before it copies that. Further into
 #: a row, the processor looks ahead by itself.
 _AHEAD_ROWS, _AHEAD_BYTES, _START_BYTES = 24, 1536, 256
-_BYTE = np.dtype(np.uint8)
-_NOTHING = np.empty(0, _BYTE)
+_NOTHING = np.empty(0, BYTE)
 
 
 class Table(Protocol):
@@ -60,15 +59,15 @@ class _Column(NamedTuple):
 class HostTable:
     def __init__(self, schema: Schema, most: dict[Path, int], memory: Memory) -> None:
         self._columns = {
-            path: _Column(memory.array((most[path] * size,), _BYTE), size, *schema[path])
+            path: _Column(memory.array((most[path] * size,), BYTE), size, *schema[path])
             for path, size in row_bytes(schema).items()
         }
 
     def write(self, copies: np.ndarray, source: Columns, more: Columns | None = None) -> None:
         for path, (column, size, _, _) in self._columns.items():
             if path in source:
-                rest = np.frombuffer(more[path], _BYTE) if more else _NOTHING
-                _scatter(column, size, copies, np.frombuffer(source[path], _BYTE), rest)
+                rest = np.frombuffer(more[path], BYTE) if more else _NOTHING
+                _scatter(column, size, copies, np.frombuffer(source[path], BYTE), rest)
 
     def gather(self, reads: list[Read], target: torch.device) -> Tensors:
         tensors, here = {}, target == CPU

@@ -5,10 +5,11 @@ from functools import lru_cache
 
 import numpy as np
 
+from pipeline.data.blocks import BYTE, SMALLEST_KEPT, empty
 from pipeline.data.errors import BadMessage
 from pipeline.data.schema import DTYPE_NAMES, DTYPES, Columns, Leaf, Schema
 from pipeline.data.tree import Path, is_tree, rename, show
-from pipeline.wire.codec import MAX_CHUNK_BYTES, MAX_NESTING, Body, check_size
+from pipeline.wire.codec import MAX_CHUNK_BYTES, MAX_NESTING, Body, Frame, check_size
 from pipeline.wire.messages import Answer, Layout
 
 _PADDING = bytes(8)
@@ -22,12 +23,18 @@ _REQUIRED = {
 
 
 def pack(columns: Columns) -> tuple[Layout, Body]:
-    layout, pieces = [], []
+    """A large column is a frame of its own, and no copy, so it must not change afterwards."""
+    layout, body = [], []
+    pieces: list[Frame] = []
     for path, array in columns.items():
         layout.append((path, DTYPE_NAMES[array.dtype], array.shape))
         pieces += [np.ascontiguousarray(array), _PADDING[: -array.nbytes % 8]]
+        if array.nbytes >= SMALLEST_KEPT:
+            *small, large, padding = pieces
+            body += [b"".join(small), np.frombuffer(large, np.uint8)]
+            pieces = [padding]
     size_of(described := tuple(layout))
-    return described, [b"".join(pieces)]  # type: ignore[arg-type]
+    return described, [*body, b"".join(pieces)]
 
 
 def unpack(layout: Layout, body: Body) -> Columns:
@@ -37,11 +44,12 @@ def unpack(layout: Layout, body: Body) -> Columns:
 
 
 def join(body: Body) -> np.ndarray:
-    return np.concatenate([np.frombuffer(frame, np.uint8) for frame in body or [b""]])
+    pieces = [np.frombuffer(frame, np.uint8) for frame in body or [b""]]
+    return np.concatenate(pieces, out=empty((sum(map(len, pieces)),), BYTE))
 
 
 def allocate(layout: Layout) -> Columns:
-    return {path: np.empty(shape, dtype) for path, shape, dtype, _ in _places(layout)[0]}
+    return {path: empty(shape, dtype) for path, shape, dtype, _ in _places(layout)[0]}
 
 
 def views(layout: Layout, memory: np.ndarray) -> Columns:

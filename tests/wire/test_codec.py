@@ -12,13 +12,14 @@ def test_columns_survive_being_cut_into_frames():
     columns = {
         ("obs", "a", 0): np.arange(3_000_001, dtype=np.float64),
         ("flag",): np.array([[True, False, True]]).T,
+        ("odd",): np.arange(2**22 + 1).astype(np.uint8),
         ("none",): np.zeros((0, 4), np.float16),
         ("strided",): np.arange(12, dtype=np.uint16).reshape(3, 4).T,
     }
     described, body = layout.pack(columns)
     frames = codec.encode(m.Answer(1, 2, 3, layout=described), body)
     answer, body = codec.decode(frames)
-    assert len(body) == 2
+    assert max(map(len, body)) == codec.MAX_FRAME_BYTES
     assert_same(tuple(layout.unpack(answer.layout, body).values()), tuple(columns.values()))
 
 

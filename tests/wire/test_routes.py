@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 
 import psutil
 import pytest
@@ -14,7 +16,7 @@ from pipeline.launch.orders import Orders
 from pipeline.wire import segments
 from tests.cli import specs
 from tests.helpers import PROGRAMS, eventually, free_tcp
-from tests.toys import Trail
+from tests.toys import TOTAL, Counter, T, Trail
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="needs Linux")
 
@@ -40,6 +42,17 @@ def test_no_memory_is_shared_if_an_enricher_may_be_elsewhere():
     with pl.Pipeline(specs.large, endpoint=free_tcp(), enrich=pl.GAE(), enrichers=1) as pipe:
         assert "advantage" in next(pipe).tensors()
         assert route(pipe.stats().worker_pids[0]) == ("tcp", False)
+
+
+def test_very_large_chunks_stay_whole_on_tcp_while_their_memory_is_reused():
+    spec = replace(specs.enriched, env=partial(Counter, 3, size=150_000))
+    with pl.Pipeline(spec, endpoint=free_tcp()) as pipe:
+        kept = [chunk for chunk in islice(pipe, 12) if chunk.index % 4 == 0]
+        assert route(pipe.stats().worker_pids[0]) == ("tcp", False)
+    for chunk in kept:
+        rows = chunk.transitions()
+        assert rows["obs"][:, TOTAL].tolist() == list(range(4 * chunk.index, 4 * chunk.index + 4))
+        assert (rows["next_obs"][:, T:] == rows["obs"][:, TOTAL, None] % 3 + 1).all()
 
 
 def test_a_launched_worker_on_another_machine_takes_the_port(endpoint):
