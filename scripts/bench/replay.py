@@ -307,7 +307,7 @@ def main() -> None:
     copies = {"Of a hot copy": plain_copy, "Of a cold one": partial(plain_copy, in_cache=False)}
     for size, shape, batch in [
         *((10**4, (4,), 32), (10**4, (400,), 256), (10**6, (4,), 8192), (10**6, (400,), 32)),
-        *((10**6, (400,), 8192), (10**7, (4,), 256), (10**7, (17,), 8192)),
+        *((10**6, (400,), 8192), (10**6, (17,), 100), (10**7, (4,), 256), (10**7, (17,), 8192)),
         *((2 * 10**4, (4, 84, 84), 32), (2 * 10**4, (4, 84, 84), 512)),
     ]:
         results = race(Case(size, shape, batch, False), contestants | copies, args.seconds)
