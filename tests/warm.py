@@ -1,7 +1,7 @@
 """Forks processes from one import of torch, which would otherwise be most of each test's time.
 
-They are real processes, and run the same code. Tests that are marked `cold`, and all tests under
-`--cold`, get fresh interpreters as users do.
+They are real processes, and run the same code, but share a seed for hashing strings. Tests that are
+marked `cold`, and all tests under `--cold`, get fresh interpreters as users do.
 """
 
 import gc
@@ -14,9 +14,11 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import types
 from contextlib import contextmanager, suppress
+
+import numpy as np
+import torch
 
 from pipeline.launch import local, supervisor
 
@@ -33,9 +35,10 @@ def server():
     fds = [theirs.fileno(), _orders.fileno()]
     command = [sys.executable, "-c", f"from tests.warm import _serve; _serve(*{fds})"]
     options = {"stdin": subprocess.PIPE, "env": os.environ | local.ONE_THREAD, "pass_fds": fds}
-    with _orders, subprocess.Popen(command, **options):
+    with _orders, subprocess.Popen(command, **options) as process:
         theirs.close()
         yield
+        process.kill()
 
 
 class _Forked:
@@ -85,22 +88,30 @@ class Python(_Forked):
     """`python -m MODULE`, `-c CODE` or `FILE`, with its output captured."""
 
     def __init__(self, args, cwd, env=os.environ):
-        self._outputs = [tempfile.TemporaryFile("a+") for _ in range(2)]  # noqa: SIM115
-        super().__init__([file.fileno() for file in self._outputs], cwd, env, _interpret, args)
+        self._outputs, theirs = zip(os.pipe(), os.pipe(), strict=True)
+        super().__init__(theirs, cwd, env, _interpret, args)
+        for fd in theirs:
+            os.close(fd)
 
     def communicate(self, timeout=None):
+        said, unfinished = dict.fromkeys(self._outputs, b""), set(self._outputs)
+        while unfinished:
+            if not (ready := select.select(unfinished, [], [], timeout)[0]):
+                raise subprocess.TimeoutExpired(sys.executable, timeout)
+            for fd in ready:
+                said[fd] += (more := os.read(fd, _MOST_BYTES))
+                if not more:
+                    unfinished.remove(fd)
         self.wait(timeout)
-        for file in self._outputs:
-            file.seek(0)
-        return [file.read() for file in self._outputs]
+        return [output.decode() for output in said.values()]
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         self.wait()
-        for file in self._outputs:
-            file.close()
+        for fd in self._outputs:
+            os.close(fd)
 
 
 def _serve(inbox, orders):
@@ -142,6 +153,8 @@ def _run(fds, cwd, variables, function, argument):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(variables)
+    np.random.seed()  # or a test could not notice that seeding was forgotten
+    torch.default_generator.seed()
     function(argument, *fds[2:])
 
 
