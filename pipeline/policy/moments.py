@@ -6,10 +6,10 @@ from pipeline.data.kernel import kernel
 
 
 @kernel
-def absorb(rows: np.ndarray, count: int, moments: np.ndarray) -> bool:
+def absorb(rows: np.ndarray, count: int, moments: np.ndarray, limit: float) -> bool:
     """Adds `[n, width]` rows to the `[2, width]` mean and variance of `count` earlier ones.
 
-    This is Chan et al.'s pairwise update, in double precision. Returns whether all is finite.
+    This is Chan et al.'s pairwise update, in double precision. Returns whether all fit `limit`.
     """
     n, width = rows.shape
     mean, squares = np.zeros(width), np.zeros(width)
@@ -21,13 +21,13 @@ def absorb(rows: np.ndarray, count: int, moments: np.ndarray) -> bool:
     for i in range(n):
         for j in range(width):
             squares[j] += (rows[i, j] - mean[j]) ** 2
-    share, finite = n / (count + n), True
+    share, fit = n / (count + n), True
     for j in range(width):
         shift = mean[j] - moments[0, j]
         moments[0, j] += shift * share
         moments[1, j] = (moments[1, j] + shift**2 * share) * (1 - share) + squares[j] / n * share
-        finite &= np.isfinite(moments[1, j])
-    return finite
+        fit &= abs(moments[0, j]) <= limit and moments[1, j] <= limit
+    return fit
 
 
 @kernel

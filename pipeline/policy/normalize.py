@@ -42,14 +42,18 @@ class _Moments(nn.Module):
         if rows.is_floating_point() and rows.itemsize < 4:  # which numba cannot read
             rows = rows.float()
         moments = torch.stack([mean, var]).to("cpu", torch.float64)
-        if not absorb(rows.numpy(), count, moments.numpy().reshape(2, -1)):
-            raise ValueError("The values hold NaN or infinity, which would spoil the statistics.")
+        if not absorb(
+            rows.numpy(), count, moments.numpy().reshape(2, -1), torch.finfo(var.dtype).max
+        ):
+            raise ValueError(
+                f"The values hold NaN or infinity, or are too large for statistics in {var.dtype}."
+            )
         mean.copy_(moments[0])
         var.copy_(moments[1])
         self.count.fill_(count + len(rows))
 
     def _scale(self, centred: torch.Tensor) -> torch.Tensor:
-        return (centred * (self.var + 1e-8).rsqrt_()).clamp_(-self.clip, self.clip)
+        return (centred * (self.var + 1e-8).rsqrt_()).clamp(-self.clip, self.clip)
 
 
 class ObsNormalizer(_Moments):

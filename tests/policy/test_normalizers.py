@@ -62,8 +62,9 @@ def test_statistics_are_those_of_all_rows_in_any_dtype_and_layout(dtype, device)
     )
     for piece in (rows[0], rows[:0], rows[1:].unflatten(0, (7, 7))):
         normalizer.update(piece)
-    with pytest.raises(ValueError, match="infinity"):
-        normalizer.update(torch.full((2, 3), torch.inf))
+    for value in (torch.inf, 1e30):
+        with pytest.raises(ValueError, match="infinity, or are too large"):
+            normalizer.update(torch.full((2, 3), value))
     var, mean = torch.var_mean(rows.float(), 0, correction=0)
     torch.testing.assert_close((normalizer.mean, normalizer.var), (mean, var))
     assert normalizer.count == 50
