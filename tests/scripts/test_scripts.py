@@ -34,7 +34,7 @@ from tests.helpers import ROOT, shell_variables
         ("bench/collect.py recurrent --peers --rounds 1 --seconds 0.1", r"recurrent +\| \d"),
         ("bench/features.py --only=collect --rounds 1 --seconds 0.1", r"`collect` +\| \d"),
         ("bench/scale.py --quick", r"--help` +\| \d"),
-        ("bench/gpu.py --device cpu --seconds 0.02 --rows 8192", r"(?s)Upload.*Sampling.*Scaling"),
+        ("bench/gpu.py --device cpu --seconds 0.005 --rows 8192", r"(?s)Upload.*Sampling.*Scaling"),
         ("bench/replay.py --no-peers --rows 4096 --seconds 0.02", r"GAE over 128 x 64 +\| \d"),
     ],
     ids=lambda value: value.split()[0] if ".py" in value else "",
