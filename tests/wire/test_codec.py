@@ -19,7 +19,7 @@ def test_columns_survive_being_cut_into_frames():
     described, body = layout.pack(columns)
     frames = codec.encode(m.Answer(1, 2, 3, layout=described), body)
     answer, body = codec.decode(frames)
-    assert max(map(len, body)) == codec.MAX_FRAME_BYTES
+    assert len(body) == 6 and max(map(len, body)) == codec.MAX_FRAME_BYTES
     assert_same(tuple(layout.unpack(answer.layout, body).values()), tuple(columns.values()))
 
 

@@ -295,7 +295,8 @@ def test_vector_observations_may_come_in_any_form_that_fits(nested):
     with pl.Pipeline(Fickle, **ONE) as pipe:
         expected = wrap(np.tile(row, (10, 1)), np.arange(5).repeat(2))
         assert_same(next(pipe).transitions()["next_obs"], expected)
-        with pytest.raises(pl.WorkerError, match=r"obs.* has shape \(1, 2\)"):
+        name = r'obs\["x"\]' if nested else "obs"
+        with pytest.raises(pl.WorkerError, match=rf"{name} has shape \(1, 2\)"):
             next(pipe)
 
 
