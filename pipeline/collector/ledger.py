@@ -201,7 +201,7 @@ class Ledger:
         if not entry or named != (entry.ticket.run, entry.ticket.worker, entry.ticket.index):
             self.refused += 1  # a late duplicate, or never asked for
             return
-        check_fit(answer.layout, body)
+        check_fit(answer.layout, sum(map(len, body)))
         entry.answer, entry.body = answer, body
         if answer.has_chunk and answer.lane == "train" and self._terms["enrichers"]:
             self._check_schema(answer, roots=("obs", "action"))
@@ -215,7 +215,7 @@ class Ledger:
             self.refused += 1
             return
         added = message.answer
-        check_fit(added.layout, body)
+        check_fit(added.layout, sum(map(len, body)))
         assert entry.answer is not None
         answer = replace(
             entry.answer,

@@ -59,7 +59,7 @@ class _Run:
                 "Workers share memory with the learner, but this enricher is another user's or in "
                 "another container. Run it beside them, or connect the workers by tcp."
             )
-        part = read_part(job.answer, body, code.spec, self._segments, keep=False)
+        part = read_part(job.answer, join(body), code.spec, self._segments, keep=False)
         if part is None:
             return ticket.answer(void=True), ()
         loaded = code.policy()

@@ -175,7 +175,7 @@ class Session:
             except BadMessage as error:
                 reason = f"worker {answer.worker} sent a bad evaluation: {error}"
                 raise WorkerError(reason) from None
-        return read_part(answer, body, self.spec, self._segments, keep=True)
+        return read_part(answer, body[0], self.spec, self._segments, keep=True)
 
     def _check_crew(self, wait: Wait[Any], stuck: bool) -> None:
         """A lost worker's chunks that have arrived are delivered before its error."""

@@ -37,13 +37,8 @@ def pack(columns: Columns) -> tuple[Layout, Body]:
     return described, [*body, b"".join(pieces)]
 
 
-def unpack(layout: Layout, body: Body) -> Columns:
-    """Copies the body once, because received frames are not aligned."""
-    check_fit(layout, body)
-    return views(layout, join(body))
-
-
 def join(body: Body) -> np.ndarray:
+    """A copy, because received frames are not aligned."""
     pieces = [np.frombuffer(frame, np.uint8) for frame in body or [b""]]
     return np.concatenate(pieces, out=empty((sum(map(len, pieces)),), BYTE))
 
@@ -78,9 +73,8 @@ def _places(layout: Layout) -> tuple[list[tuple[Path, tuple[int, ...], np.dtype,
     return places, end
 
 
-def check_fit(layout: Layout, body: Body) -> None:
-    size, needed = sum(map(len, body)), size_of(layout)
-    if size != needed:
+def check_fit(layout: Layout, size: int) -> None:
+    if size != (needed := size_of(layout)):
         raise BadMessage(f"A body has {size:,} bytes, but its columns need {needed:,}.")
 
 

@@ -11,10 +11,12 @@ from typing import Any
 import zmq
 import zmq.asyncio
 
+from pipeline.data.blocks import BYTE, empty
 from pipeline.data.errors import BadMessage, Refused
 from pipeline.wire import codec, sockets
 from pipeline.wire.codec import Body
-from pipeline.wire.messages import PROTOCOL, Hello, Message, Refusal, Role, Stop, Welcome
+from pipeline.wire.layout import check_fit, size_of
+from pipeline.wire.messages import PROTOCOL, Answer, Hello, Message, Refusal, Role, Stop, Welcome
 
 log = logging.getLogger("pipeline")
 
@@ -66,7 +68,7 @@ class Link:
             if not sockets.readable(self._socket):
                 return
             try:
-                message, body = codec.decode(sockets.receive(self._socket, self._copy))
+                message, body = self._next()
             except BadMessage as error:
                 reason = f"{self.endpoint} is not a collector that we can read. {error}"
                 raise Refused(reason) from None
@@ -130,6 +132,16 @@ class Link:
 
     def close(self) -> None:
         self._context.destroy(linger=0)
+
+    def _next(self) -> tuple[Message, Body]:
+        """Where frames are copied, they go straight to where they stay: the body is one array."""
+        if not self._copy:
+            return codec.decode(sockets.receive(self._socket))
+        message, _ = codec.decode([sockets.receive_first(self._socket)])
+        layout = message.layout if isinstance(message, Answer) else ()
+        memory = empty((size_of(layout),), BYTE)
+        check_fit(layout, sockets.receive_rest(self._socket, memory.data))
+        return message, [memory]
 
     def _connect(self) -> None:
         self.welcomed = False

@@ -6,21 +6,22 @@ import numpy as np
 
 from pipeline.data.part import Part
 from pipeline.data.spec import Spec
-from pipeline.wire.codec import Body
-from pipeline.wire.layout import unpack
+from pipeline.wire.layout import views
 from pipeline.wire.messages import Answer
 from pipeline.wire.segments import Reader
 
 log = logging.getLogger("pipeline")
 
 
-def read_part(answer: Answer, body: Body, spec: Spec, segments: Reader, keep: bool) -> Part | None:
+def read_part(
+    answer: Answer, body: np.ndarray, spec: Spec, segments: Reader, keep: bool
+) -> Part | None:
     """None if the chunk is lost: its worker died with its shared memory, or made it wrongly.
 
     The collector has checked the layout, but does not read bodies. Raises `PermissionError` if the
     worker's shared memory is closed to this process.
     """
-    arrays = unpack(answer.layout, body)
+    arrays = views(answer.layout, body)
     if answer.shared:
         shared = segments.open(answer.shared, answer.run, answer.worker, keep)
         if shared is None:

@@ -13,7 +13,7 @@ from pipeline.wire.codec import MAX_FRAME_BYTES, Frame
 from pipeline.wire.keys import key_pair, shared_secret
 
 _MAX_IPC_BYTES = 103  # macOS's limit; Linux allows 107
-_COPY_BYTES = 2**20  # below this, a copy costs less than the thread that pyzmq wakes to avoid one
+_COPY_BYTES = 2**19  # below this, a copy costs less than the thread that pyzmq wakes to avoid one
 _HEARTBEAT_MS, _SILENCE_MS = 2_000, 15_000
 _NOW, _MORE, _EVENTS, _POLLIN = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
 _RCVMORE = int(zmq.RCVMORE)
@@ -23,6 +23,7 @@ HANDSHAKE_FAILED = KEY_REJECTED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 
 # pyzmq's C layer, without the enum arithmetic and routing checks of its Python wrappers.
 _send, _recv, _get = zmq.backend.Socket.send, zmq.backend.Socket.recv, zmq.backend.Socket.get
+_recv_into = zmq.backend.Socket.recv_into
 
 
 def ipc_path(endpoint: str) -> Path | None:
@@ -132,12 +133,24 @@ def readable(sock: zmq.Socket) -> bool:
     return bool(_get(sock, _EVENTS) & _POLLIN)  # type: ignore[operator]
 
 
-def receive(sock: zmq.Socket, copy: bool = False) -> list[Frame]:
-    """The frames of a message that is ready. The first is always bytes; with `copy`, all are."""
-    frames: list[Frame] = [_recv(sock, _NOW, True)]
+def receive(sock: zmq.Socket) -> list[Frame]:
+    """The frames of a message that is ready. The first is bytes, and the rest are no copies."""
+    frames: list[Frame] = [receive_first(sock)]
     while _get(sock, _RCVMORE):
-        frames.append(_recv(sock, _NOW, copy))
+        frames.append(_recv(sock, _NOW, False))
     return frames
+
+
+def receive_first(sock: zmq.Socket) -> Frame:
+    return _recv(sock, _NOW, True)
+
+
+def receive_rest(sock: zmq.Socket, memory: memoryview) -> int:
+    """Joins a message's other frames in `memory`, as far as they fit. Returns their whole size."""
+    size = 0
+    while _get(sock, _RCVMORE):
+        size += _recv_into(sock, memory[size:], flags=_NOW)
+    return size
 
 
 def events(monitor: zmq.Socket) -> list[int]:

@@ -8,8 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
+import numpy as np
 import psutil
 import torch
 import zmq
@@ -48,40 +51,86 @@ def synthetic_workers(count: int, endpoint: str, obs_bytes: int) -> None:
             drain(key.data)
 
 
-def collector_alone(workers: int, obs_bytes: int, seconds: float) -> list[float]:
+@contextmanager
+def forked(*targets: Callable[[], object]) -> Iterator[list[psutil.Process]]:
+    with ExitStack() as stack:
+        processes = [multiprocessing.get_context("fork").Process(target=x) for x in targets]
+        for process in processes:
+            process.start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+        yield [psutil.Process(process.pid) for process in processes]
+
+
+def bare_proxy(endpoint: str, size: int, seconds: float) -> float:
+    """GB/s through the same two sockets, with ZeroMQ's own C loop between them."""
+
+    def socket(context: zmq.Context, kind: int, attach: Callable, side: str) -> zmq.Socket:
+        sock = context.socket(kind)
+        sock.hwm = 2
+        attach(sock, endpoint + side)
+        return sock
+
+    def relay() -> None:
+        bound = partial(socket, zmq.Context(), attach=zmq.Socket.bind)
+        zmq.proxy(bound(zmq.PULL, side="in"), bound(zmq.PUSH, side="out"))
+
+    def send() -> None:
+        sock, frame = socket(zmq.Context(), zmq.PUSH, zmq.Socket.connect, "in"), b"x" * size
+        while True:
+            sock.send(frame, copy=False)
+
+    with (
+        forked(relay, send),
+        zmq.Context() as context,
+        socket(context, zmq.PULL, zmq.Socket.connect, "out") as sock,
+    ):
+        return rate(lambda: len(sock.recv(copy=False)), seconds) / 1e9
+
+
+def collector_alone(endpoint: str, workers: int, obs_bytes: int, seconds: float) -> list[float]:
+    """A chunk's bytes, chunks per second, and the collector's CPU microseconds for each."""
     spec, sizes = pl.Spec("synthetic", workers=workers), []
-    fork = partial(multiprocessing.get_context("fork").Process, daemon=True)
-    with tempfile.TemporaryDirectory() as folder:
-        endpoint = f"ipc://{folder}/collector"
-        collector = fork(target=pl.Collector(spec, endpoint).run)
-        crew = fork(target=synthetic_workers, args=(workers, endpoint, obs_bytes))
-        collector.start()
-        crew.start()
-        with Link(endpoint, "learner", {}, insecure=False) as link:
-            messages = link.messages()
+    crew = partial(synthetic_workers, workers, endpoint, obs_bytes)
+    with (
+        forked(pl.Collector(spec, endpoint).run, crew) as (collector, _),
+        Link(endpoint, "learner", {}, insecure=False) as link,
+    ):
+        messages = link.messages()
 
-            def advance() -> int:
-                message, body = next(messages)
-                if isinstance(message, m.Welcome):
-                    link.send(m.Weights(0, 0))
-                    for index in range(2 * workers):
-                        link.send(m.Ticket(0, index % workers, index // workers, 0, 0, 0))
-                elif isinstance(message, m.Answer):
-                    floor = message.index + 1
-                    link.send(m.Ticket(0, message.worker, floor + 1, floor, 0, 0))
-                    sizes.append(sum(map(len, body)))
-                return isinstance(message, m.Answer)
+        def advance() -> int:
+            message, body = next(messages)
+            if isinstance(message, m.Welcome):
+                link.send(m.Weights(0, 0))
+                for index in range(2 * workers):
+                    link.send(m.Ticket(0, index % workers, index // workers, 0, 0, 0))
+            elif isinstance(message, m.Answer):
+                floor = message.index + 1
+                link.send(m.Ticket(0, message.worker, floor + 1, floor, 0, 0))
+                sizes.append(sum(map(len, body)))
+            return isinstance(message, m.Answer)
 
-            while len(sizes) < 4 * workers:
-                advance()
-            before, warm = sum(psutil.Process(collector.pid).cpu_times()[:2]), len(sizes)
-            chunks = rate(advance, seconds, warm_up=0)
-            cpu = sum(psutil.Process(collector.pid).cpu_times()[:2]) - before
-        for process in (crew, collector):
-            process.kill()
-            process.join()
-    cost = 1e6 * cpu / (len(sizes) - warm)
-    return [str(workers), sizes[0], chunks, chunks * sizes[0] / 1e9, cost]
+        while len(sizes) < 4 * workers:
+            advance()
+        before, warm = sum(collector.cpu_times()[:2]), len(sizes)
+        chunks = rate(advance, seconds, warm_up=0)
+        cpu = sum(collector.cpu_times()[:2]) - before
+    return [sizes[0], chunks, 1e6 * cpu / (len(sizes) - warm)]
+
+
+def collector(cases: list[tuple[int, int]], rounds: int, seconds: float) -> None:
+    def turn(workers: int, obs_bytes: int) -> list[float]:
+        with tempfile.TemporaryDirectory() as folder:
+            size, chunks, cpu = collector_alone(f"ipc://{folder}/a", workers, obs_bytes, seconds)
+            return [size, chunks, cpu, bare_proxy(f"ipc://{folder}/b", size, seconds)]
+
+    means = np.mean([[turn(*case) for case in cases] for _ in range(rounds)], axis=0)
+    rows = [
+        [str(workers), size, chunks, cpu, chunks * size / 1e9, bare, chunks * size / 1e9 / bare]
+        for (workers, _), (size, chunks, cpu, bare) in zip(cases, means, strict=True)
+    ]
+    header = ["Workers", "Chunk bytes", "Chunks/s", "Its CPU µs per chunk", "GB/s"]
+    show("The collector alone", [*header, "A bare proxy's", "Of that"], rows)
 
 
 class Heavy(nn.Module):
@@ -164,9 +213,7 @@ def main() -> None:
     quick = parser.parse_args().quick
     torch.set_num_threads(1)
     cases = [(4, 16)] if quick else [(4, 16), (32, 16), (256, 16), (4, 16_000), (256, 16_000)]
-    rows = [collector_alone(*case, seconds=0.2 if quick else 4) for case in cases]
-    header = ["Workers", "Chunk bytes", "Chunks/s", "GB/s", "Its CPU µs per chunk"]
-    show("The collector alone", header, rows)
+    collector(cases, *((1, 0.1) if quick else (6, 1)))
     large_model(*((1, 4) if quick else (100, 120)))
     start_up(1 if quick else 5)
 

@@ -12,6 +12,7 @@ import pipeline as pl
 from pipeline.data.errors import BadMessage
 from pipeline.wire import codec, segments
 from pipeline.wire import messages as m
+from pipeline.wire.layout import join
 from pipeline.wire.parts import read_part
 from tests.collector.simulation import BODY, LAYOUT
 from tests.collector.table import Table
@@ -20,6 +21,7 @@ logging.disable()
 cap = psutil.Process().memory_info().vms + 2**28
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 rng, outcomes, spec = random.Random(0), collections.Counter(), pl.Spec("Toy", horizon=1)
+reader = segments.Reader(1)
 answer = m.Answer(7, 0, 0, layout=LAYOUT, seconds={"policy": 1.0})
 shared = m.Answer(7, 0, 0, layout=LAYOUT[1:], shared=m.Handle(segments.host(), 1, 0, 0, LAYOUT[:1]))
 samples = [(answer, BODY)] * 4 + [(shared, [BODY[0][16:]]), (m.Ticket(7, 0, 1, 0, 0, 0), ())]
@@ -64,7 +66,7 @@ for trial in range(40_000):
         outcomes[type(send.message).__name__] += 1
         delivered = isinstance(send.message, m.Answer) and send.message.has_chunk
         try:
-            part = delivered and read_part(*send[1:], spec, segments.Reader(1), keep=True)
+            part = delivered and read_part(send.message, join(send.body), spec, reader, keep=True)
         except PermissionError as error:  # for which a learner asks for the chunk again
             assert "denies access to the shared memory" in str(error)
             continue

@@ -1,11 +1,13 @@
 import msgpack
 import numpy as np
 import pytest
+import zmq
 
-from pipeline.data.errors import BadMessage
-from pipeline.wire import codec, layout
+from pipeline.data.errors import BadMessage, Refused
+from pipeline.wire import codec, layout, sockets
 from pipeline.wire import messages as m
-from tests.helpers import PROGRAMS, assert_same
+from pipeline.wire.link import Link
+from tests.helpers import PROGRAMS, assert_same, eventually
 
 
 def test_columns_survive_being_cut_into_frames():
@@ -20,7 +22,8 @@ def test_columns_survive_being_cut_into_frames():
     frames = codec.encode(m.Answer(1, 2, 3, layout=described), body)
     answer, body = codec.decode(frames)
     assert len(body) == 6 and max(map(len, body)) == codec.MAX_FRAME_BYTES
-    assert_same(tuple(layout.unpack(answer.layout, body).values()), tuple(columns.values()))
+    arrived = layout.views(answer.layout, layout.join(body))
+    assert_same(tuple(arrived.values()), tuple(columns.values()))
 
 
 def nested(depth):
@@ -56,3 +59,19 @@ def test_limits(attempt, message):
 def test_fuzzed_messages_raise_only_our_own_errors(run_python):
     output = run_python(PROGRAMS / "fuzz_messages.py")
     assert output.split() == ["malformed", "Refusal", "Answer"]
+
+
+@pytest.mark.parametrize("frames", [[], [8], [8, 0, 8, 8], [24]])
+def test_a_learner_refuses_a_body_that_does_not_fit_its_columns(endpoint, frames):
+    answer = m.Answer(1, 2, 3, layout=((("x",), "uint8", (16,)),))
+    with (
+        zmq.Context() as context,
+        sockets.open_socket(context, zmq.ROUTER) as collector,
+        Link(endpoint, "learner", {}, insecure=False) as link,
+    ):
+        sockets.bind(collector, endpoint, insecure=False)
+        eventually(lambda: list(link.receive()) or sockets.readable(collector))
+        peer, _ = sockets.receive(collector)
+        sockets.send(collector, [peer, *codec.encode(answer, list(map(bytes, frames)))])
+        with pytest.raises(Refused, match=f"A body has {sum(frames)} bytes, but .* need 16"):
+            eventually(lambda: list(link.receive()))
