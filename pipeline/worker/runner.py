@@ -2,9 +2,6 @@
 
 from time import perf_counter
 
-import numpy as np
-
-from pipeline.data.blocks import aligned_copy
 from pipeline.data.part import CUT, VALID, Part
 from pipeline.data.schema import DTYPE_NAMES, Columns
 from pipeline.policy.actor import RecurrentActor, actor_for
@@ -12,6 +9,7 @@ from pipeline.policy.randomness import Use, seed_globals, seeds
 from pipeline.policy.versions import LoadedPolicy, Settings
 from pipeline.wire.messages import Layout
 from pipeline.worker.envs.base import Envs
+from pipeline.worker.stacks import Stacks
 from pipeline.worker.tape import OUTCOMES, Tape
 
 
@@ -27,11 +25,7 @@ class Runner:
         self._envs, self._loaded, self._frame_stack = envs, loaded, frame_stack
         self._obs = envs.reset(env_seeds)
         self._actor = actor_for(loaded, envs.action_space, envs.width, sampling)
-        self._stacks = {
-            path: np.repeat(frame[:, None], frame_stack, axis=1)
-            for path, frame in self._obs.items()
-            if frame_stack
-        }
+        self._stacks = Stacks(self._obs, frame_stack) if frame_stack else None
         self._schema = envs.obs_schema | OUTCOMES
         self._layout: Layout | None = None
         #: Seconds spent on the latest tape.
@@ -50,8 +44,9 @@ class Runner:
 
     def begin(self, storage: Columns) -> Tape:
         tape = Tape(storage, self._frame_stack)
-        for path, stack in self._stacks.items():
-            storage[path][: tape.history] = stack[:, :-1].swapaxes(0, 1)
+        if self._stacks:
+            for path, stack in self._stacks.read().items():
+                storage[path][: tape.history] = stack[:, :-1].swapaxes(0, 1)
         tape.observe(0, self._obs)
         self.acting = self.stepping = 0.0
         return tape
@@ -59,7 +54,7 @@ class Runner:
     def step(self, tape: Tape, t: int) -> None:
         started = perf_counter()
         if self._stacks:
-            self._obs = {path: aligned_copy(stack) for path, stack in self._stacks.items()}
+            self._obs = self._stacks.read()
         # It is already on the tape, so the policy may keep or change it.
         actions, extras = self._actor.act(self._obs)
         self._obs.clear()  # lets the next observations reuse memory that is still in cache
@@ -69,7 +64,9 @@ class Runner:
         self._obs = self._envs.step(actions, tape, t)
         tape.observe(t + 1, self._obs)
         if self._stacks:
-            self._push(fresh=tape.columns[CUT][t] | ~tape.columns[VALID][t])
+            self._stacks.push(self._obs)
+            if not self._envs.unbroken:
+                self._stacks.restart(tape.columns[CUT][t] | ~tape.columns[VALID][t])
         if not self._envs.unbroken and isinstance(self._actor, RecurrentActor):
             self._actor.forget(tape.done(t) | ~tape.columns[VALID][t])
         self.acting += acted - started
@@ -85,9 +82,3 @@ class Runner:
     def ignored(self, settings: Settings) -> tuple[str, ...]:
         """The settings that neither the policy nor an environment has taken."""
         return tuple(settings.keys() - self._loaded.configured - self._envs.configured)
-
-    def _push(self, fresh: np.ndarray) -> None:
-        for path, stack in self._stacks.items():
-            frame = self._obs[path][:, None]
-            stack = self._stacks[path] = np.concatenate([stack[:, 1:], frame], axis=1)
-            stack[fresh] = frame[fresh]
