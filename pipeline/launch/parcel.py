@@ -17,7 +17,13 @@ log = logging.getLogger("pipeline")
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, obj: object) -> Any:
+    def reducer_override(self, obj: Any) -> Any:
+        from torch.nn import Module
+        from torch.nn.utils import parametrize
+
+        if issubclass(type(obj), Module) and parametrize.is_parametrized(obj):
+            # Its generated class refuses to be stored, but cloudpickle can make that class anew.
+            return object.__new__, (type(obj),), super(type(obj), obj).__getstate__()
         if isinstance(obj, CodeType):  # cloudpickle drops the file's name, which tracebacks need
             return marshal.loads, (marshal.dumps(obj),)
         return super().reducer_override(obj)
@@ -31,6 +37,8 @@ class Parcel:
     #: Gymnasium's registry, an entry at a time, so that ids registered at run time exist there too.
     registry: dict[str, bytes]
     path: list[str]
+    #: The name of torch's default dtype.
+    dtype: str
     terms: dict[str, Any]
     max_restarts: int
     step_timeout: float | None
@@ -47,16 +55,16 @@ class Parcel:
                 f"env, policy and enrich are copied to other processes, but this failed: {error}. "
                 "Create such things inside the env callable or the policy's first call."
             ) from error
-        registry = _seal_registry(spec.env)
-        return cls(
-            file.getvalue(), registry, sys.path, spec.terms(), spec.max_restarts, spec.step_timeout
-        )
+        dtype = str(torch.get_default_dtype()).removeprefix("torch.")
+        registry, limits = _seal_registry(spec.env), (spec.max_restarts, spec.step_timeout)
+        return cls(file.getvalue(), registry, sys.path, dtype, spec.terms(), *limits)
 
     def open(self) -> Spec:
         import gymnasium as gym
         import torch
 
         sys.path += [entry for entry in self.path if entry not in sys.path]
+        torch.set_default_dtype(getattr(torch, self.dtype))
         for name, entry in self.registry.items():
             try:
                 gym.registry[name] = cloudpickle.loads(entry)

@@ -1,7 +1,7 @@
 """The built-in enrichers."""
 
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from pipeline.data.part import ACTION, REWARD, STATE, TERMINATED, TRUNCATED, VAL
 from pipeline.data.tensors import CPU
 from pipeline.data.tree import named_like, rename
 from pipeline.policy.actor import to_tensors
-from pipeline.policy.versions import networks_of
+from pipeline.policy.references import modules_in, reachable
+
+_NEAREST = 256  # objects, among which a policy's network is looked for at every chunk
 
 
 @dataclass(frozen=True)
@@ -144,7 +146,7 @@ def _reward(part: Part, policy: Any) -> np.ndarray:
 
 
 def _device(policy: Any) -> torch.device:
-    for network in networks_of(policy):
+    for network in modules_in(islice(reachable(policy), _NEAREST)):
         for tensor in chain(network.parameters(), network.buffers()):
             return tensor.device
     return CPU

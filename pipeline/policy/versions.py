@@ -1,10 +1,10 @@
 """A policy's weights and settings: snapshotted by the learner, loaded by workers and enrichers."""
 
 import copy
-import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ import torch
 from pipeline.data.blocks import BYTE, empty
 from pipeline.data.schema import differences
 from pipeline.data.spec import Spec, describe_weights, owner
+from pipeline.policy.copying import copy_around
+from pipeline.policy.references import modules_in, networks_of, within
 from pipeline.policy.shortcuts import add_shortcuts
 
 Settings = dict[str, Any]
@@ -29,8 +31,7 @@ class Snapshotter:
     """Copies the weights of policies that are built like the spec's."""
 
     def __init__(self, spec: Spec) -> None:
-        self._policy = owner(spec.policy)
-        self._plain = not hasattr(self._policy, "_orig_mod")
+        self._policy = _uncompiled(spec.policy)
         self._described = describe_weights(self._policy)
         self._kinds = {name: (x.dtype, x.shape) for name, x in _state(self._policy).items()}
 
@@ -39,8 +40,7 @@ class Snapshotter:
 
     def copy(self, policy: Any, same_code: bool = False) -> torch.Tensor:
         """The copy stays on the policy's device, so a version that is never sent costs no sync."""
-        policy = getattr(policy, "_orig_mod", policy) if self._plain else policy  # torch.compile
-        policy, expected = owner(policy), type(self._policy).__name__
+        policy, expected = _uncompiled(policy), type(self._policy).__name__
         stateless = not hasattr(policy, "state_dict")
         if (stateless and policy is not self._policy) or (
             same_code and type(policy).__name__ != expected
@@ -49,10 +49,10 @@ class Snapshotter:
                 f"Only weights and settings are sent to workers, never code, so this "
                 f"{type(policy).__name__} cannot stand in for the run's own {expected}."
             )
-        if stateless and networks_of(policy):
+        if not self._kinds and self._uses_weights:
             raise TypeError(
-                "The policy uses a network but has no state_dict, so its weights cannot be sent. "
-                "Make the policy itself an nn.Module."
+                "The policy uses a network that is in no state_dict of its own, so those weights "
+                "cannot be sent. Make the policy an nn.Module, and the network a submodule of it."
             )
         state = _state(policy)
         if {name: (x.dtype, x.shape) for name, x in state.items()} != self._kinds:
@@ -60,16 +60,20 @@ class Snapshotter:
             raise ValueError(f"These weights do not fit: {different}.")
         return _flatten(state)
 
+    @cached_property
+    def _uses_weights(self) -> bool:
+        return any(network.state_dict() for network in modules_in(within(self._policy)))
+
 
 class LoadedPolicy:
     """A private copy of the spec's policy and enrichments, in eval mode, at one version."""
 
     def __init__(self, spec: Spec) -> None:
         self.spec, self.device, self.version = spec, torch.device(spec.policy_device), 0
-        self.call, self.enrichments = _private(spec.policy), _private(spec.enrichments)
+        self.call, self.enrichments = _private(spec)
         self.policy = owner(self.call)
         self.configured: set[str] = set()
-        for network in networks_of(self.policy):
+        for network in list(networks_of(self.policy)):
             network.to(self.device).eval()
             add_shortcuts(network, self)
 
@@ -108,30 +112,24 @@ def _state(policy: Any) -> dict[str, torch.Tensor]:
 
 
 def _flatten(state: dict[str, torch.Tensor]) -> torch.Tensor:
-    pieces = [state[name].ravel().view(torch.uint8) for name in sorted(state)]
+    # `ravel` leaves a single element its stride, which `view` would refuse.
+    rows = [state[name].ravel() for name in sorted(state)]
+    pieces = [row.as_strided(row.shape, (1,)).view(torch.uint8) for row in rows]
     if all(piece.is_cpu for piece in pieces):
         flat = torch.from_numpy(empty((sum(piece.nbytes for piece in pieces),), BYTE))
         return torch.cat(pieces, out=flat) if pieces else flat
     return torch.cat([piece.to(pieces[0].device) for piece in pieces])
 
 
-def _private(code: Any) -> Any:
+def _private(spec: Spec) -> tuple[Any, list[Callable[..., Any]]]:
+    """The policy and the enrichments are copied together, as one may refer to the other."""
+    policy = owner(spec.policy)
     try:
-        return copy.deepcopy(code)
+        return copy_around(policy, (spec.policy, spec.enrichments))
     except TypeError:  # a callable that holds a lock or a connection can only be shared
-        if hasattr(owner(code), "state_dict"):
-            raise
-        return code
+        has_weights = hasattr(policy, "state_dict")
+        return copy_around(policy, spec.policy) if has_weights else spec.policy, spec.enrichments
 
 
-def networks_of(policy: Any) -> list[torch.nn.Module]:
-    """The policy if it is a module, or else the modules that it refers to directly."""
-    if isinstance(policy, torch.nn.Module):
-        return [policy]
-    inside = list(getattr(policy, "__dict__", {}).values())
-    if isinstance(policy, functools.partial):
-        inside += [owner(policy.func), *policy.args, *policy.keywords.values()]
-    elif inspect.isfunction(policy):
-        names = inspect.getclosurevars(policy)
-        inside += [*names.nonlocals.values(), *names.globals.values()]
-    return [value for value in inside if isinstance(value, torch.nn.Module)]
+def _uncompiled(policy: Any) -> Any:
+    return getattr(owner(policy), "_orig_mod", owner(policy))
