@@ -4,9 +4,11 @@ import shutil
 import signal
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
 from click.testing import CliRunner
+from gymnasium.envs.registration import EnvSpec
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import pipeline as pl
@@ -125,3 +127,10 @@ def test_an_environment_from_the_current_folder(tmp_path, run_python):
     )
     args = ["-P", "-m", "pipeline", "train", "mine:Mine-v0", "--steps", "1e3", "--epochs", 1]
     assert "eval_return 5.0" in run_python(*args)
+
+
+def test_an_environment_that_cannot_render_is_not_filmed(tmp_path, monkeypatch):
+    monkeypatch.setitem(gym.registry, "Mine-v0", EnvSpec("Mine-v0", "tests.toys:Counter"))
+    invoke("train", "Mine-v0", "--steps", 1, "--epochs", 1, "--out", tmp_path)
+    refusal = invoke("play", tmp_path, "--video", tmp_path / "a.gif", status=1)
+    assert "Mine-v0 cannot be filmed" in refusal and "Traceback" not in refusal
