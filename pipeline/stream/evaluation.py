@@ -4,11 +4,14 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-from pipeline.data.part import Part
+import numpy as np
+
+from pipeline.data.part import TERMINATED, TRUNCATED, VALID, Part
 from pipeline.policy.versions import Snapshot
+from pipeline.stream.episodes import Episode, EpisodeCounter
 from pipeline.stream.session import Session, Wait
 from pipeline.stream.tickets import Open
-from pipeline.wire.messages import VIDEO, Job
+from pipeline.wire.messages import ORIGIN, VIDEO, Job
 
 
 class Evaluation:
@@ -81,6 +84,14 @@ class Evaluation:
             part.worker = self._jobs[number][1].worker
             part.key = None  # nothing follows an evaluation
             self._parts[number] = part
+
+
+def evaluated_episodes(part: Part) -> np.ndarray:
+    """As `EpisodeCounter` gives them. Takes out the part's `ORIGIN` column."""
+    episodes, columns = EpisodeCounter().add(part), part.columns
+    ends = (columns[TERMINATED] | columns[TRUNCATED]) & columns[VALID]
+    episodes[:, Episode._fields.index("env")] = columns.pop(ORIGIN)[ends]
+    return episodes
 
 
 def video_paths(path: Path, policies: int, numbered: bool) -> list[Path]:

@@ -23,7 +23,7 @@ from pipeline.wire import segments
 from pipeline.wire.codec import Body
 from pipeline.wire.layout import chunk_schema, full_layout
 from pipeline.wire.link import PATIENCE, Link, new_token
-from pipeline.wire.messages import VIDEO, Answer, Message, Roster, Weights, Welcome
+from pipeline.wire.messages import ORIGIN, VIDEO, Answer, Message, Roster, Weights, Welcome
 from pipeline.wire.parts import read_part
 
 log = logging.getLogger("pipeline")
@@ -107,6 +107,11 @@ class Session:
             raise WorkerError(entry.answer.error)
 
     def check_open(self) -> None:
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                f"The stream belongs to process {self._pid}, and cannot be used in a fork of it. "
+                "Its workers already run in parallel: under a DataLoader, set num_workers=0."
+            )
         if self._ended is not None:
             raise self._ended()
 
@@ -171,7 +176,9 @@ class Session:
         else:
             try:
                 layout = tuple(column for column in full_layout(answer) if column[0] != VIDEO)
-                chunk_schema(layout, None, self.spec.frame_stack)
+                origin = chunk_schema(layout, None, self.spec.frame_stack).get(ORIGIN)
+                if origin is None or origin.shape:
+                    raise BadMessage(f"It needs a column {ORIGIN[0]!r} of one number a row.")
             except BadMessage as error:
                 reason = f"worker {answer.worker} sent a bad evaluation: {error}"
                 raise WorkerError(reason) from None

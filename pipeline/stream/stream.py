@@ -20,8 +20,7 @@ from pipeline.data.spec import MAX_SEED, Spec
 from pipeline.policy.randomness import Use, seeds
 from pipeline.policy.versions import Snapshot, Snapshotter
 from pipeline.stream.crew import Crew
-from pipeline.stream.episodes import EpisodeCounter
-from pipeline.stream.evaluation import Evaluation, video_paths
+from pipeline.stream.evaluation import Evaluation, evaluated_episodes, video_paths
 from pipeline.stream.feed import Feed
 from pipeline.stream.session import Session
 from pipeline.stream.stats import Stats, Tally
@@ -262,7 +261,7 @@ class Stream:
         for parts in played:
             tally = Tally(started=started)
             for part in parts:
-                tally.add(part.steps, EpisodeCounter().add(part))
+                tally.add(part.steps, evaluated_episodes(part))
             if into is not None:
                 tally.ids = into.add(Chunk(parts, worker=None))
             results.append(self._feed.stats(tally))

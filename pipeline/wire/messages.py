@@ -20,6 +20,8 @@ LANES: tuple[Lane, ...] = ("train", "evaluate")
 
 #: The column of an evaluation's answer that holds a video file's bytes.
 VIDEO = ("video file",)
+#: Its environments' rows follow one another. This column says which of them each row is from.
+ORIGIN = ("environment or agent",)
 
 
 class _Message(Struct, tag_field="kind", tag=str.lower, omit_defaults=True, gc=False):

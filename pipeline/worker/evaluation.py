@@ -9,24 +9,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.data.part import VALID
+from pipeline.data.part import Part
 from pipeline.data.schema import Columns
 from pipeline.policy.enriching import enrich
 from pipeline.policy.randomness import Use, own_random_state, seeds
 from pipeline.policy.usercode import UserCode
 from pipeline.wire.layout import allocate
-from pipeline.wire.messages import VIDEO, Job
+from pipeline.wire.messages import ORIGIN, VIDEO, Job
 from pipeline.worker.envs.base import Envs
 from pipeline.worker.envs.build import open_envs
+from pipeline.worker.played import Played
 from pipeline.worker.runner import Runner
 from pipeline.worker.tape import OUTCOMES
 
 
 def evaluate(code: UserCode, job: Job, seed: int) -> tuple[Columns, tuple[str, ...]]:
-    """The job's episodes as one chunk, and the settings that had no effect.
-
-    Each environment has a quota, because taking the first episodes to end would favour short ones.
-    """
+    """The job's episodes as one chunk, and the settings that had no effect."""
     spec = code.spec
     with ExitStack() as stack:
         (own,) = seeds(seed, Use.EVALUATING, job.worker)
@@ -36,34 +34,41 @@ def evaluate(code: UserCode, job: Job, seed: int) -> tuple[Columns, tuple[str, .
         envs = stack.enter_context(open_envs(spec, count, code.pulse, render=bool(job.video)))
         envs.configure(code.settings)
         runner = Runner(envs, loaded, seed, Use.EVALUATING, (job.worker, 0))
-        count = envs.width // envs.agents
-        remaining = job.episodes // count + (np.arange(count) < job.episodes % count)
-
         video: Columns = {}
         with _filming(envs, job.video, video) as film:
-            layout = runner.layout()
-            tape, t, outcomes = runner.begin(allocate(layout)), 0, []
-            while remaining.any():
-                if t == tape.steps and job.rows:
-                    tape.grow()
-                elif t == tape.steps:  # observations are not wanted, so let them go
-                    outcomes.append({path: tape.columns[path] for path in OUTCOMES})
-                    tape, t = runner.begin(allocate(layout)), 0
-                if remaining[0]:
-                    film()
-                runner.step(tape, t)
-                active = remaining > 0
-                remaining -= active & envs.finished(tape, t)
-                tape.columns[VALID][t] &= np.repeat(active, envs.agents)
-                t += 1
-
-        part = runner.finish(tape, t, job.worker)
+            part, origin = _play(runner, envs, job, film, spec.frame_stack)
+        columns = part.to_wire() | {ORIGIN: origin} | video
         if job.rows:
-            columns = part.to_wire() | enrich(loaded, part, seed, 0)
-        else:
-            outcomes.append(part.to_wire())
-            columns = {path: np.concatenate([some[path] for some in outcomes]) for path in OUTCOMES}
-        return columns | video, runner.ignored(code.settings)
+            columns |= enrich(loaded, part, seed, 0)
+        return columns, runner.ignored(code.settings)
+
+
+def _play(
+    runner: Runner, envs: Envs, job: Job, film: Callable[[], None], frame_stack: int | None
+) -> tuple[Part, np.ndarray]:
+    """Each environment has a quota, as taking the first episodes to end would favour short ones."""
+    count, played = envs.width // envs.agents, Played(envs.agents, frame_stack)
+    remaining = job.episodes // count + (np.arange(count) < job.episodes % count)
+    playing = remaining > 0
+    while playing.any():
+        tape, steps = runner.begin(allocate(runner.layout())), []
+        for t in range(tape.steps):
+            if playing[0]:
+                film()
+            runner.step(tape, t)
+            steps.append(playing)
+            if not envs.unbroken:
+                remaining -= playing & envs.finished(tape, t)
+                for e in (playing & (remaining == 0)).nonzero()[0].tolist():
+                    runner.retire(e)
+                if not (playing := remaining > 0).any():
+                    break
+        part = runner.finish(tape, len(steps), job.worker)
+        if not job.rows:
+            outcomes = {path: x for path, x in part.columns.items() if path in OUTCOMES}
+            part = Part(outcomes, {}, part.cut, {})
+        played.add(part, np.array(steps), ~playing)
+    return played.join(job.worker)
 
 
 @contextmanager

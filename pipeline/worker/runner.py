@@ -72,6 +72,10 @@ class Runner:
         self.acting += acted - started
         self.stepping += perf_counter() - acted
 
+    def retire(self, env: int) -> None:
+        """Nobody will read this environment's further rows."""
+        self._envs.retire(env, self._obs)
+
     def finish(self, tape: Tape, steps: int, worker: int) -> Part:
         part = tape.part(steps, worker)
         self._envs.check_actions(part.columns)

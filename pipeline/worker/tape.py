@@ -54,14 +54,6 @@ class Tape:
     def done(self, t: int) -> np.ndarray:
         return np.asarray(self.columns[TERMINATED][t] | self.columns[TRUNCATED][t])
 
-    def grow(self) -> None:
-        """Doubles the number of steps, for an evaluation whose length is not known."""
-        for arrays in (self.frames, self.columns):
-            for path, array in arrays.items():
-                more = np.full((self.steps, *array.shape[1:]), path == VALID, array.dtype)
-                arrays[path] = np.concatenate([array, more])
-        self.steps *= 2
-
     def part(self, steps: int, worker: int) -> Part:
         """The first `steps` rows."""
         columns, frames = dict(self.columns), self.frames

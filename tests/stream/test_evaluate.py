@@ -6,7 +6,7 @@ import pytest
 
 import pipeline as pl
 from tests.helpers import eventually
-from tests.toys import ENV, LIFE, SMALL, Counter, Stamp, Trail
+from tests.toys import ENV, LIFE, SMALL, Counter, Stamp, T, Trail
 
 
 class Paid(Counter):
@@ -51,6 +51,26 @@ def test_a_population_fills_one_buffer_with_fresh_whole_episodes():
         assert rows["reward"][stats.ids].max() == 10 * n
         assert rows["obs"][stats.ids, ENV].unique().tolist() == [0, 1, 2, 3]
     assert len(rows["obs"][:, LIFE].unique()) == 2 + 4 + 4  # a population meets the same episodes
+
+
+def test_a_long_episode_costs_the_other_environments_no_steps_and_no_rows():
+    def make():
+        length = 3 if pl.context().env_index else 50
+
+        def check(env):
+            assert env.total < length
+
+        return Counter(length, check)
+
+    def size(chunk, policy):
+        valid = chunk.tensors(columns=["valid"])["valid"]
+        return {"rows": valid * valid.numel()}
+
+    with pl.Pipeline(make, enrich=size, workers=1, horizon=8) as pipe:
+        stats = pipe.evaluate(episodes=8, into=(buffer := pl.ReplayBuffer(99)))
+    assert [(r.env, r.length) for r in stats.records] == list(enumerate([50] + [3] * 7))
+    assert buffer.all()["rows"].tolist() == [71] * 71
+    assert buffer.all()["next_obs"][:, T].tolist() == [*range(1, 51), *[1, 2, 3] * 7]
 
 
 def test_an_evaluation_outlives_a_worker(tmp_path):

@@ -1,6 +1,7 @@
 """What happens while the learner waits for a worker, or the workers for the learner."""
 
 import asyncio
+import multiprocessing
 import os
 import threading
 import time
@@ -82,3 +83,16 @@ def test_another_task_can_close_a_waiting_stream(tmp_path):
             await anext(pipe)
 
     asyncio.run(main(pl.Pipeline(gated(tmp_path / "never"), **SMALL)))
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_fork_is_told_that_the_stream_is_not_its_own():
+    def read():
+        with pytest.raises(RuntimeError, match="cannot be used in a fork"):
+            pipe.next(timeout=1)
+
+    with pl.Pipeline(Counter, **SMALL) as pipe:
+        child = multiprocessing.get_context("fork").Process(target=read, daemon=True)
+        child.start()
+        child.join(30)
+        assert child.exitcode == 0 and next(pipe).index == 0

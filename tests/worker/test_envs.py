@@ -96,6 +96,7 @@ def copying(env):
 
 
 ENGINES = {"plain": partial(Chatty, 3), **{mode.name: vector(mode) for mode in AutoresetMode}}
+ENGINES["listed info"] = lambda: gym.wrappers.vector.DictInfoToList(ENGINES["SAME_STEP"]())
 ENGINES["async"] = vector(AutoresetMode.NEXT_STEP, kind=AsyncVectorEnv)
 ENGINES["async same step"] = vector(AutoresetMode.SAME_STEP, AsyncVectorEnv, copying)
 
@@ -108,6 +109,7 @@ def test_every_engine_gives_the_same_transitions(engine):
         chunks, buffer = list(islice(pipe, 5)), pl.ReplayBuffer(11)
         stats = pipe.stats()
         assert pipe.evaluate(episodes=5).steps == 15
+        pipe.evaluate(episodes=5, into=(evaluated := pl.ReplayBuffer(20)))
     assert (stats.mean_length, stats.mean_return) == (3, 3)
     assert stats.steps == (38 if engine in ("NEXT_STEP", "async") else 50)
 
@@ -123,6 +125,8 @@ def test_every_engine_gives_the_same_transitions(engine):
         assert_same(rows["value_target"], 1 + 0.5 * (t + 11.0))
         return t[::2].tolist()
 
+    check(evaluated.all())
+    assert evaluated.all()["t"].tolist() == [1, 2, 3] * 5
     times = []
     for chunk in chunks:
         times += check(chunk.transitions())
@@ -174,8 +178,12 @@ class Party(ParallelEnv):
 def test_agents_leave_and_join():
     with pl.Pipeline(Party, Stamp(), enrich=pl.GAE(1, 1), **ONE) as pipe:
         first, second = (chunk.tensors() for chunk in islice(pipe, 2))
-        assert [record.length for record in pipe.evaluate(episodes=3).records].count(5) == 3
+        played = pipe.evaluate(episodes=3, into=(buffer := pl.ReplayBuffer(40, gamma=1, n_step=9)))
         assert pipe.stats().steps == 40
+    records = [(record.env, record.length) for record in played.records]
+    assert records == [(0, 2), (2, 3), (1, 5)] * 2 + [(3, 2), (5, 3), (4, 5)]
+    assert buffer.all()["reward"].tolist() == [2, 5, 1, 4, 3, 3, 2, 2, 1, 1] * 3
+    assert_same(buffer.all()["advantage"], buffer.all()["reward"])
     assert_same(first, second)
     assert first["valid"].T.tolist() == [[1, 1, 0, 0, 0], [1, 1, 1, 1, 1], [0, 1, 1, 1, 0]] * 2
     assert first["advantage"].T.tolist() == [[2, 1, 0, 0, 0], [5, 4, 3, 2, 1], [0, 3, 2, 1, 0]] * 2

@@ -30,11 +30,11 @@ class AgentEnvs(Envs):
                         f"has {spaces}. One policy needs equal spaces: pad them in a wrapper."
                     )
         super().__init__(envs, len(envs) * self.agents, *spaces, info, pulse)
-        #: For each environment, its agents' columns.
-        self._columns = [
-            {name: e for e, name in enumerate(self._names, first)}
-            for first in range(0, self.width, self.agents)
-        ]
+        #: For each environment that is stepped, its agents' columns.
+        self._columns = {
+            i: {name: e for e, name in enumerate(self._names, i * self.agents)}
+            for i in range(len(envs))
+        }
         self._obs = self._blank()
         self._finished = np.zeros(len(envs), np.bool_)
 
@@ -49,8 +49,8 @@ class AgentEnvs(Envs):
         each, infos = self._each(actions), self._blank_info()
         stored, valid = tape.columns[REWARD][t].data, tape.columns[VALID][t].data
         with self.pulse:
-            for i, (env, columns) in enumerate(zip(self.envs, self._columns, strict=True)):
-                self.pulse.cells[ENV] = i
+            for i, columns in self._columns.items():
+                self.pulse.cells[ENV], env = i, self.envs[i]
                 acting = {name: each[columns[name]] for name in env.agents}
                 obs, rewards, terminated, truncated, info = env.step(dict(acting))
                 live = set(env.agents)
@@ -76,6 +76,9 @@ class AgentEnvs(Envs):
 
     def finished(self, tape: Tape, t: int) -> np.ndarray:
         return self._finished
+
+    def retire(self, env: int, obs: Columns) -> None:
+        del self._columns[env]
 
     def _reset(self, i: int, seed: int | None) -> None:
         env = self.envs[i]

@@ -64,6 +64,9 @@ class Envs(ABC):
         """For each environment, whether step t ended its episode."""
         return tape.done(t)
 
+    def retire(self, env: int, obs: Columns) -> None:  # noqa: B027 (a vector env cannot)
+        """Stops stepping an environment. The policy goes on seeing its part of `obs`."""
+
     def configure(self, settings: Settings) -> None:
         """Passes settings on, unless they are the same as last time."""
         if settings != self._settings:

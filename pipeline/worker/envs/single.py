@@ -9,6 +9,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from pipeline.data.part import OBS, REWARD
 from pipeline.data.schema import Columns, scalar
+from pipeline.data.tree import unflatten
 from pipeline.policy.pulse import CALLS, ENV, Pulse
 from pipeline.worker.envs.base import Envs
 from pipeline.worker.tape import Tape
@@ -103,6 +104,10 @@ class SingleEnvs(Envs):
         if infos:
             tape.write(t, infos)
         return batch
+
+    def retire(self, env: int, obs: Columns) -> None:
+        last = unflatten({path: x[env].copy() for path, x in obs.items()}, 1)
+        self._steps[env], self._deadlines[env] = lambda _: (last, 0.0, False, False, {}), _NEVER
 
 
 def _without_checkers(env: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Wrapper
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers.vector import DictInfoToList
 
 from pipeline.data.part import OBS, REWARD, TERMINATED, TRUNCATED, VALID
 from pipeline.data.schema import Columns, Leaf, as_array, conform
@@ -55,6 +56,8 @@ def _protect_last_observations(env: Any) -> None:
 
 class VectorEnvs(Envs):
     def __init__(self, envs: list[Any], info: Mapping[str, Any], pulse: Pulse) -> None:
+        if type(envs[0]) is DictInfoToList:  # all that it does is hide the form that is read here
+            envs[0] = envs[0].env
         (env,) = envs
         spaces = env.single_observation_space, env.single_action_space
         super().__init__(envs, int(env.num_envs), *spaces, info, pulse)
