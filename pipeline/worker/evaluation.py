@@ -14,13 +14,16 @@ from pipeline.data.schema import Columns
 from pipeline.policy.enriching import enrich
 from pipeline.policy.randomness import Use, own_random_state, seeds
 from pipeline.policy.usercode import UserCode
-from pipeline.wire.layout import allocate
+from pipeline.wire.layout import allocate, size_of
 from pipeline.wire.messages import ORIGIN, VIDEO, Job
 from pipeline.worker.envs.base import Envs
 from pipeline.worker.envs.build import open_envs
 from pipeline.worker.played import Played
 from pipeline.worker.runner import Runner
 from pipeline.worker.tape import OUTCOMES
+
+#: The most that is recorded before the rows that count are picked out.
+_TAPE_STEPS, _TAPE_BYTES = 64, 2**25
 
 
 def evaluate(code: UserCode, job: Job, seed: int) -> tuple[Columns, tuple[str, ...]]:
@@ -49,10 +52,11 @@ def _play(
     """Each environment has a quota, as taking the first episodes to end would favour short ones."""
     count, played = envs.width // envs.agents, Played(envs.agents, frame_stack)
     remaining = job.episodes // count + (np.arange(count) < job.episodes % count)
-    playing = remaining > 0
+    playing, fitting = remaining > 0, _TAPE_BYTES // size_of(runner.layout(1))
+    length = max(1, min(_TAPE_STEPS, fitting))
     while playing.any():
-        tape, steps = runner.begin(allocate(runner.layout())), []
-        for t in range(tape.steps):
+        tape, steps = runner.begin(allocate(runner.layout(length))), []
+        for t in range(length):
             if playing[0]:
                 film()
             runner.step(tape, t)

@@ -27,20 +27,19 @@ class Runner:
         self._actor = actor_for(loaded, envs.action_space, envs.width, sampling)
         self._stacks = Stacks(self._obs, frame_stack) if frame_stack else None
         self._schema = envs.obs_schema | OUTCOMES
-        self._layout: Layout | None = None
+        self._layouts: dict[int, Layout] = {}
         #: Seconds spent on the latest tape.
         self.acting = self.stepping = 0.0
 
-    def layout(self) -> Layout:
+    def layout(self, steps: int) -> Layout:
         """The storage for a tape. It includes the policy's columns once they are known."""
-        if self._layout is None:
-            steps, width = self._loaded.spec.horizon, self._envs.width
-            frames = steps + (self._frame_stack or 1)
-            self._layout = tuple(
+        if steps not in self._layouts:
+            frames, width = steps + (self._frame_stack or 1), self._envs.width
+            self._layouts[steps] = tuple(
                 (path, DTYPE_NAMES[dtype], (frames if path[0] == "obs" else steps, width, *shape))
                 for path, (dtype, shape) in self._schema.items()
             )
-        return self._layout
+        return self._layouts[steps]
 
     def begin(self, storage: Columns) -> Tape:
         tape = Tape(storage, self._frame_stack)
@@ -80,7 +79,7 @@ class Runner:
         part = tape.part(steps, worker)
         self._envs.check_actions(part.columns)
         if len(self._schema) < len(tape.frames) + len(tape.columns):  # the policy added some
-            self._schema, self._layout = self._schema | part.schema, None
+            self._schema, self._layouts = self._schema | part.schema, {}
         return part
 
     def ignored(self, settings: Settings) -> tuple[str, ...]:

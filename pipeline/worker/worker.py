@@ -132,7 +132,7 @@ class _Run:
 
     def _storage(self, ticket: Ticket) -> tuple[Handle | None, Columns]:
         """Room for a chunk: shared with the learner if it is large and the learner is near."""
-        layout = self._runner.layout()
+        layout = self._runner.layout(self._spec.horizon)
         near = ticket.host and ticket.host == self._host
         if near and size_of(layout) >= segments.MIN_BYTES:
             return self._segments.take(layout, ticket)

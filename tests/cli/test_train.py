@@ -129,6 +129,7 @@ def test_an_environment_from_the_current_folder(tmp_path, run_python):
     assert "eval_return 5.0" in run_python(*args)
 
 
+@pytest.mark.filterwarnings("ignore:.*not in the possible render_modes")
 def test_an_environment_that_cannot_render_is_not_filmed(tmp_path, monkeypatch):
     monkeypatch.setitem(gym.registry, "Mine-v0", EnvSpec("Mine-v0", "tests.toys:Counter"))
     invoke("train", "Mine-v0", "--steps", 1, "--epochs", 1, "--out", tmp_path)

@@ -55,7 +55,7 @@ def test_a_population_fills_one_buffer_with_fresh_whole_episodes():
 
 def test_a_long_episode_costs_the_other_environments_no_steps_and_no_rows():
     def make():
-        length = 3 if pl.context().env_index else 50
+        length = 3 if pl.context().env_index else 128
 
         def check(env):
             assert env.total < length
@@ -66,11 +66,11 @@ def test_a_long_episode_costs_the_other_environments_no_steps_and_no_rows():
         valid = chunk.tensors(columns=["valid"])["valid"]
         return {"rows": valid * valid.numel()}
 
-    with pl.Pipeline(make, enrich=size, workers=1, horizon=8) as pipe:
-        stats = pipe.evaluate(episodes=8, into=(buffer := pl.ReplayBuffer(99)))
-    assert [(r.env, r.length) for r in stats.records] == list(enumerate([50] + [3] * 7))
-    assert buffer.all()["rows"].tolist() == [71] * 71
-    assert buffer.all()["next_obs"][:, T].tolist() == [*range(1, 51), *[1, 2, 3] * 7]
+    with pl.Pipeline(make, enrich=size, workers=1) as pipe:
+        stats = pipe.evaluate(episodes=8, into=(buffer := pl.ReplayBuffer(999)))
+    assert [(r.env, r.length) for r in stats.records] == list(enumerate([128] + [3] * 7))
+    assert buffer.all()["rows"].tolist() == [149] * 149
+    assert buffer.all()["next_obs"][:, T].tolist() == [*range(1, 129), *[1, 2, 3] * 7]
 
 
 def test_an_evaluation_outlives_a_worker(tmp_path):

@@ -109,7 +109,7 @@ def test_every_engine_gives_the_same_transitions(engine):
         chunks, buffer = list(islice(pipe, 5)), pl.ReplayBuffer(11)
         stats = pipe.stats()
         assert pipe.evaluate(episodes=5).steps == 15
-        pipe.evaluate(episodes=5, into=(evaluated := pl.ReplayBuffer(20)))
+        pipe.evaluate(episodes=45, into=(evaluated := pl.ReplayBuffer(200)))
     assert (stats.mean_length, stats.mean_return) == (3, 3)
     assert stats.steps == (38 if engine in ("NEXT_STEP", "async") else 50)
 
@@ -126,7 +126,7 @@ def test_every_engine_gives_the_same_transitions(engine):
         return t[::2].tolist()
 
     check(evaluated.all())
-    assert evaluated.all()["t"].tolist() == [1, 2, 3] * 5
+    assert evaluated.all()["t"].tolist() == [1, 2, 3] * 45
     times = []
     for chunk in chunks:
         times += check(chunk.transitions())
