@@ -52,7 +52,7 @@ class Snapshotter:
         if not self._kinds and self._uses_weights:
             raise TypeError(
                 "The policy uses a network that is in no state_dict of its own, so those weights "
-                "cannot be sent. Make the policy an nn.Module, and the network a submodule of it."
+                "cannot be sent. Make the policy itself an nn.Module, with the network as a layer."
             )
         state = _state(policy)
         if {name: (x.dtype, x.shape) for name, x in state.items()} != self._kinds:
