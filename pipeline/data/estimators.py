@@ -53,6 +53,8 @@ def vtrace(
     the episode or the arrays end, `next_value` stands in for the next target.
     """
     steps = (reward, value, next_value, terminated, truncated)
+    if not (rho_max >= 0 and c_max >= 0):
+        raise ValueError(f"rho_max and c_max must be at least 0, not {rho_max} and {c_max}.")
     return _estimate(steps, log_ratio, gamma, lam, float(rho_max), float(c_max))
 
 

@@ -62,9 +62,11 @@ class ObsNormalizer(_Moments):
     def __init__(self, shape: int | Sequence[int], clip: float = 10.0) -> None:
         super().__init__(shape, clip)
 
-    def update(self, obs: torch.Tensor) -> None:
+    def update(self, obs: torch.Tensor | np.ndarray) -> None:
         """Takes in a batch of raw observations."""
-        self._absorb(obs)
+        if not isinstance(obs, (torch.Tensor, np.ndarray)):
+            raise TypeError(f"update takes one tensor or array, not a {type(obs).__name__}.")
+        self._absorb(torch.as_tensor(obs))
 
     def forward(self, obs: torch.Tensor) -> torch.Tensor:
         mean = self.mean
@@ -86,13 +88,17 @@ class RewardScaler(_Moments):
         """Takes in a chunk or a rollout. Give it each one, in order."""
         from pipeline.policy.moments import returns
 
+        if not isinstance(chunk, Chunk):
+            raise TypeError(f"update takes a pl.Chunk, not a {type(chunk).__name__}.")
         seen = []
         for part in chunk.parts:
             key, running = self._open.get(part.worker, (None, np.zeros(0)))
             if key is None or key != part.follows:
                 running = np.zeros(part.cut.shape[1])
+            elif part.restarted is not None:
+                running[part.restarted] = 0
             columns = part.columns
-            ended = columns[TERMINATED] | columns[TRUNCATED]
+            ended = columns[TERMINATED] | columns[TRUNCATED] | part.cut
             seen.append(returns(columns[REWARD], ended, columns[VALID], float(self.gamma), running))
             self._open[part.worker] = (part.key, running)
         self._absorb(torch.from_numpy(np.concatenate(seen)))

@@ -37,7 +37,7 @@ class Prioritized:
         if (bad := _first_bad(values, self.alpha, self.eps)) >= 0:
             raise ValueError(
                 f"Priority number {bad} is {str(values[bad]).replace('nan', 'NaN (nan)')}, but "
-                "each must be finite and not negative. Nothing was changed."
+                "each must be finite, not negative, and small enough to sum. Nothing was changed."
             )
         return values
 

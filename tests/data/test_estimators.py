@@ -68,3 +68,5 @@ def test_bad_arguments_are_named():
         pl.gae(steps[0][:, 0], *steps[1:])
     with pytest.raises(ValueError, match="gamma must be between 0 and 1"):
         pl.gae(*steps, gamma=99)
+    with pytest.raises(ValueError, match="rho_max and c_max must be at least 0"):
+        pl.vtrace(*steps, steps[0], rho_max=np.nan)

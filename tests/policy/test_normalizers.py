@@ -81,3 +81,20 @@ def test_returns_leave_out_invalid_rows_and_start_afresh_after_them():
     scaler = pl.RewardScaler(gamma=1)
     scaler.update(episode([1, 2, 50, 4], valid=[True, True, False, True]))
     assert (scaler.count, scaler.mean) == (3, pytest.approx((1 + 3 + 4) / 3))
+
+
+def test_returns_start_afresh_where_observations_do_not_follow_on():
+    scaler, first, ones = pl.RewardScaler(gamma=1), episode([1, 1]), np.ones((2, 1))
+    flags = {"terminated": 0 * ones, "truncated": 0 * ones}
+    apart = pl.Chunk.from_arrays(obs=ones, action=ones, reward=ones, next_obs=2 * ones, **flags)
+    for chunk in (first, episode([1], start=9, after=first), apart):
+        scaler.update(chunk)
+    assert scaler.mean == pytest.approx((1 + 2 + 1 + 1 + 1) / 5)
+
+
+def test_updates_name_what_they_take():
+    (normalizer := pl.ObsNormalizer(1)).update(np.array([[1], [3]]))
+    assert normalizer.mean == 2
+    for each in (normalizer, pl.RewardScaler()):
+        with pytest.raises(TypeError, match=r"update takes .* not a dict"):
+            each.update({})
