@@ -74,15 +74,17 @@ def transitions(
     for i in range(n):
         if ids[i] >= 0:
             total[i] = rows[slots[i]]["reward"]
+    walking, left = np.arange(n if n_step > 1 else 0), n
     for _ in range(n_step - 1):
-        moved = False
-        for i in range(n):
+        count, left = left, 0
+        for k in range(count):
+            i = walking[k]
             if ends[i] >= 0 and rows[ends[i]]["ahead"]:
                 ends[i] = end = slot_after(rings, ids[i], ends[i], rows[ends[i]]["ahead"])
                 total[i] += discount[i] * rows[end]["reward"]
                 discount[i] *= gamma
-                moved = True
-        if not moved:
+                walking[left], left = i, left + 1
+        if not left:
             break
     for i in range(n):
         live, end = slots[i] >= 0, rows[ends[i]]
