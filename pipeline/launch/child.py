@@ -1,5 +1,6 @@
 """The life of a process that a supervisor has forked."""
 
+import io
 import os
 import signal
 import sys
@@ -21,6 +22,8 @@ _LAST_WORDS_CHARS = 8000
 def live(orders: Orders, post: Post, pulse: Pulse, last_words: Connection, lifeline: int) -> None:
     """Holds the post. If the pipe `lifeline` closes, it dies with all that it has started."""
     os.setpgid(0, 0)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # or being killed would lose what it printed
     threading.Thread(target=_die_with_supervisor, args=[lifeline], daemon=True).start()
     try:
         _work(orders, post, pulse)

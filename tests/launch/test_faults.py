@@ -184,3 +184,18 @@ def test_the_newest_pid_counts_whoever_names_it_first(roster_first):
         crew.on_event(Event("started", post, 200))
         crew.update(Roster((100,), 0))
     assert crew.pids == [200]
+
+
+@pytest.mark.cold
+def test_what_a_worker_printed_outlives_it(capfd, monkeypatch):
+    def die(env):
+        print("last words")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    with (
+        pl.Pipeline(partial(Counter, on_step=die), workers=1, max_restarts=0) as pipe,
+        pytest.raises(pl.WorkerError),
+    ):
+        next(pipe)
+    assert "last words" in capfd.readouterr().out
