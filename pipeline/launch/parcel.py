@@ -6,7 +6,7 @@ import marshal
 import sys
 import warnings
 from dataclasses import dataclass, replace
-from types import CodeType, SimpleNamespace
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -37,6 +37,7 @@ class Parcel:
     #: Gymnasium's registry, an entry at a time, so that ids registered at run time exist there too.
     registry: dict[str, bytes]
     path: list[str]
+    argv: list[str]
     #: The name of torch's default dtype.
     dtype: str
     terms: dict[str, Any]
@@ -49,21 +50,24 @@ class Parcel:
 
         file = io.BytesIO()
         try:
-            torch.save(spec, file, SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler))
+            pickling = SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler)
+            torch.save((spec, _imported_networks(spec)), file, pickling)
         except Exception as error:
             raise TypeError(
                 f"env, policy and enrich are copied to other processes, but this failed: {error}. "
-                "Create such things inside the env callable or the policy's first call."
+                "Create such things, or compile functions, inside the env callable or the "
+                "policy's first call."
             ) from error
         dtype = str(torch.get_default_dtype()).removeprefix("torch.")
         registry, limits = _seal_registry(spec.env), (spec.max_restarts, spec.step_timeout)
-        return cls(file.getvalue(), registry, sys.path, dtype, spec.terms(), *limits)
+        return cls(file.getvalue(), registry, sys.path, sys.argv, dtype, spec.terms(), *limits)
 
     def open(self) -> Spec:
         import gymnasium as gym
         import torch
 
         sys.path += [entry for entry in self.path if entry not in sys.path]
+        sys.argv = self.argv  # a module may parse it when imported
         torch.set_default_dtype(getattr(torch, self.dtype))
         for name, entry in self.registry.items():
             try:
@@ -73,8 +77,27 @@ class Parcel:
         # Importing an environment's package registers its ids again.
         warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
         # On the CPU, so that only workers whose policy_device is a GPU ever touch one.
-        spec: Spec = torch.load(io.BytesIO(self.sealed), map_location="cpu", weights_only=False)
+        opened = torch.load(io.BytesIO(self.sealed), map_location="cpu", weights_only=False)
+        spec: Spec = opened[0]
+        for (module, name), network in opened[1].items():
+            if module in sys.modules:
+                setattr(sys.modules[module], name, network)
         return spec
+
+
+def _imported_networks(spec: Spec) -> dict[tuple[str, str], Any]:
+    """By module and name, those that the code names. Importing it again would make new ones."""
+    from torch.nn import Module
+
+    from pipeline.policy.references import named_by, used_by
+
+    functions = (x for x in used_by(spec.policy, *spec.enrichments) if type(x) is FunctionType)
+    return {
+        (scope["__name__"], name): value
+        for function in functions
+        for scope, name, value in named_by(function)
+        if issubclass(type(value), Module) and scope.get("__name__", "__main__") != "__main__"
+    }
 
 
 def _seal_registry(needed: object) -> dict[str, bytes]:

@@ -1,115 +1,99 @@
-"""Copying a policy so that all its code uses the copy.
+"""Copies of a spec's policy and enrichments, for a process that runs one of them at a time.
 
-`copy.deepcopy` shares functions. A hook, a lambda or a `torch.vmap` in the copy would thus go on
-using the original, which no published weights or settings ever reach.
+`copy.deepcopy` shares functions. A hook, a lambda or a method that names a global variable would
+thus go on using the original, which no published weights or settings ever reach. So every variable
+outside the policy that points into it is made to point into whichever copy is in use.
 """
 
 import copy
-import io
-import pickle
-import weakref
-from functools import partial
-from itertools import chain
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from collections.abc import Callable
+from functools import cached_property, partial
+from types import MethodType
+from typing import Any, NamedTuple
 
-from pipeline.policy.references import Variable, methods, modules_in, reachable, variables
+import torch
+from torch import nn
 
-_NEVER_COPIED = (type, ModuleType, BuiltinFunctionType, CodeType, property, weakref.ref)
+from pipeline.data.spec import Spec, owner
+from pipeline.policy.references import Variable, assign, networks_in, used_by, variables
 
-
-def copy_around[T](policy: Any, code: T) -> T:
-    """A deep copy of `code`, in which whatever leads to `policy` leads to one copy of that."""
-    parts = _parts(policy)
-    copier = _Copier(file := io.BytesIO(), set(map(id, parts)))
-    # A class stays as it is, so an instance gets its own version of a method that has to change.
-    changed = {kind: copier.changed_methods(kind) for kind in dict.fromkeys(map(type, parts))}
-    copier.dump((code, [(x, changed[type(x)]) for x in parts if changed[type(x)]]))
-    file.seek(0)
-    result: T
-    result, overrides = _Loader(file, copier.kept).load()
-    for instance, functions in overrides:
-        for name, function in functions.items():
-            vars(instance).setdefault(name, MethodType(function, instance))
-    return result
+#: As `copy.deepcopy` keeps it: the copies, by their originals' ids.
+Memo = dict[int, Any]
+_PLAIN = (torch.Tensor, nn.Parameter)
 
 
-def _parts(policy: Any) -> list[Any]:
-    parts = [] if policy is None else [policy]
-    for network in modules_in([policy, *getattr(policy, "__dict__", {}).values()]):
-        parts += chain(network.modules(), network.parameters(), network.buffers())
-    return parts
+class Copy(NamedTuple):
+    policy: Any
+    enrichments: list[Callable[..., Any]]
+    #: What the policy acts with.
+    networks: list[nn.Module]
+    pointers: list[Variable]
+
+    def use(self) -> None:
+        for pointer in self.pointers:
+            assign(*pointer)
 
 
-class _Copier(pickle.Pickler):
-    """Pickling within one process is a deep copy that can be told what to do with functions."""
+class Original:
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self._code = [spec.policy, *spec.enrichments]
+        self._used = list(used_by(*self._code))
+        self._pointers: list[Variable] | None = None
 
-    def __init__(self, file: io.BytesIO, parts: set[int]) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._parts = parts
-        #: By an original's id, what the copy has in its place without any pickling.
-        self.kept: dict[int, Any] = {}
-        self._memo: dict[int, Any] = {}
+    def copy(self) -> Copy:
+        memo, copies = self._awkward_tensors(), []
+        for code in self._code:
+            finished = len(memo)
+            try:
+                copies.append(copy.deepcopy(code, memo))
+            except TypeError:  # a callable that holds a lock or a file can only be shared
+                if not copies and hasattr(owner(code), "state_dict"):
+                    raise
+                copies.append(code)
+                while len(memo) > finished:
+                    memo.popitem()
+        if self._pointers is None:
+            outside = (x for x in self._used if id(x) not in memo)
+            self._pointers = [v for x in outside for v in variables(x) if _points(v[2], memo)]
+        pointers = [(holder, key, copy.deepcopy(x, memo)) for holder, key, x in self._pointers]
+        return Copy(copies[0], copies[1:], [memo.get(id(x), x) for x in self._networks], pointers)
 
-    def changed_methods(self, kind: type) -> dict[str, FunctionType]:
-        found = {name: f for name, f in methods(kind).items() if not name.startswith("__")}
-        return {name: f for name, f in found.items() if self._leading(f)}
+    @cached_property
+    def _networks(self) -> list[nn.Module]:
+        policy = owner(self.spec.policy)
+        return list(networks_in([policy])) or list(networks_in(used_by(policy)))
 
-    def persistent_id(self, obj: Any) -> int | None:
-        kind = type(obj)
-        if id(obj) not in self.kept:
-            if issubclass(kind, _NEVER_COPIED) or (kind is FunctionType and not self._leading(obj)):
-                self.kept[id(obj)] = obj
-            elif hasattr(kind, "__deepcopy__"):
-                self.kept[id(obj)] = copy.deepcopy(obj, self._memo)
-            else:
-                return None
-        return id(obj)
+    def _awkward_tensors(self) -> Memo:
+        """Copies of those that torch would refuse to copy, or would part from views of them."""
+        held = (x for net in self._networks for each in net.modules() for x in vars(each).values())
+        memo = {id(x): x.detach().clone() for x in held if torch.is_tensor(x) and not x.is_leaf}
+        for x in self._viewed:
+            twin = copy.deepcopy(x.detach(), memo)
+            memo[id(x)] = nn.Parameter(twin, x.requires_grad) if type(x) is nn.Parameter else twin
+        return memo
 
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is MethodType:
-            return MethodType, (obj.__func__, obj.__self__)
-        if type(obj) is not FunctionType:
-            return NotImplemented
-        leading = self._leading(obj)
-        make = partial(_twin, obj, set(leading))
-        self.kept[id(make)] = make
-        return make, (), leading, None, None, _assign
-
-    def _leading(self, function: FunctionType) -> dict[Variable, Any]:
-        """Its variables that lead to a part of the policy."""
-        return {
-            variable: value
-            for variable, value in variables(function).items()
-            if not self._parts.isdisjoint(map(id, reachable(value)))
-        }
-
-
-class _Loader(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, kept: dict[int, Any]) -> None:
-        super().__init__(file)
-        self._kept = kept
-
-    def persistent_load(self, key: int) -> Any:
-        return self._kept[key]
+    @cached_property
+    def _viewed(self) -> list[torch.Tensor]:
+        """The weights that share their memory with other tensors, and those tensors."""
+        tensors = [x for x in self._used if type(x) in _PLAIN and x.layout is torch.strided]
+        networks = networks_in([owner(self.spec.policy)])
+        weights = {id(x) for net in networks for x in (*net.parameters(), *net.buffers())}
+        theirs = {_memory(x) for x in tensors if id(x) in weights}
+        shared = theirs & {_memory(x) for x in tensors if id(x) not in weights}
+        return [x for x in tensors if _memory(x) in shared]
 
 
-def _twin(function: FunctionType, own: set[Variable]) -> FunctionType:
-    """The same function, except that these variables can be assigned without changing it."""
-    scope, cells = function.__globals__, enumerate(function.__closure__ or ())
-    if any(kind == "global" for kind, _ in own):
-        scope = dict(scope)
-    closure = tuple(CellType() if ("cell", i) in own else cell for i, cell in cells)
-    twin = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
-    twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, vars(function)
-    return twin
+def _memory(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
-def _assign(twin: Any, values: dict[Variable, Any]) -> None:
-    for (kind, name), value in values.items():
-        if kind == "cell":
-            twin.__closure__[name].cell_contents = value
-        elif kind == "global":
-            twin.__globals__[name] = value
-        else:
-            setattr(twin, name, value)
+def _points(value: Any, memo: Memo) -> bool:
+    """Whether it has been copied, or is an unchangeable wrapper around something that has."""
+    if id(value) in memo:
+        return True
+    if type(value) is MethodType:
+        value = (value.__self__,)
+    elif type(value) is partial:
+        value = (value.func, *value.args)
+    return type(value) is tuple and any(_points(each, memo) for each in value)

@@ -15,7 +15,7 @@ from pipeline.data.part import ACTION, REWARD, STATE, TERMINATED, TRUNCATED, VAL
 from pipeline.data.tensors import CPU
 from pipeline.data.tree import named_like, rename
 from pipeline.policy.actor import to_tensors
-from pipeline.policy.references import modules_in, reachable
+from pipeline.policy.references import networks_in, reachable
 
 _NEAREST = 256  # objects, among which a policy's network is looked for at every chunk
 
@@ -146,7 +146,7 @@ def _reward(part: Part, policy: Any) -> np.ndarray:
 
 
 def _device(policy: Any) -> torch.device:
-    for network in modules_in(islice(reachable(policy), _NEAREST)):
+    for network in networks_in(islice(reachable(policy), _NEAREST)):
         for tensor in chain(network.parameters(), network.buffers()):
             return tensor.device
     return CPU

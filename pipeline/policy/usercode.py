@@ -11,6 +11,7 @@ import torch
 
 from pipeline.data.spec import Spec
 from pipeline.policy import context
+from pipeline.policy.copying import Original
 from pipeline.policy.pulse import RESTARTS, Pulse
 from pipeline.policy.versions import LoadedPolicy, Settings
 
@@ -30,20 +31,20 @@ class Outcome[T](NamedTuple):
 def hosting(spec: Spec, role: str, pulse: Pulse | None) -> Iterator[Callable[[bool], "UserCode"]]:
     """Sets this process up for user code, and yields a maker of each run's `UserCode`."""
     torch.set_num_threads(1)
-    watched = pulse or Pulse()
+    watched, original = pulse or Pulse(), Original(spec)
 
     def new_run(first: bool) -> UserCode:
         if not first:
             watched.cells[RESTARTS] = 0
-        return UserCode(spec, role, watched)
+        return UserCode(original, role, watched)
 
     with nullcontext() if pulse else watched.self_watched(spec.step_timeout, role):
         yield new_run
 
 
 class UserCode:
-    def __init__(self, spec: Spec, role: str, pulse: Pulse) -> None:
-        self.spec, self.pulse, self._role = spec, pulse, role
+    def __init__(self, original: Original, role: str, pulse: Pulse) -> None:
+        self.spec, self.pulse, self._original, self._role = original.spec, pulse, original, role
         self._loaded: LoadedPolicy | None = None
 
     def receive(self, version: int, tensors: np.ndarray, settings: Settings) -> None:
@@ -53,12 +54,13 @@ class UserCode:
         """The long-lived copy of the policy, at the version last received."""
         if self._loaded is None:
             self._loaded = self.fresh_policy()
-        elif self._loaded.version != self.version:
+        self._loaded.use()
+        if self._loaded.version != self.version:
             self._loaded.load(self.version, self._tensors, self.settings)
         return self._loaded
 
     def fresh_policy(self) -> LoadedPolicy:
-        loaded = LoadedPolicy(self.spec)
+        loaded = LoadedPolicy(self._original)
         loaded.load(self.version, self._tensors, self.settings)
         return loaded
 

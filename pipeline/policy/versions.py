@@ -12,8 +12,8 @@ import torch
 from pipeline.data.blocks import BYTE, empty
 from pipeline.data.schema import differences
 from pipeline.data.spec import Spec, describe_weights, owner
-from pipeline.policy.copying import copy_around
-from pipeline.policy.references import modules_in, networks_of, within
+from pipeline.policy.copying import Original
+from pipeline.policy.references import networks_in, reachable, used_by
 from pipeline.policy.shortcuts import add_shortcuts
 
 Settings = dict[str, Any]
@@ -62,18 +62,37 @@ class Snapshotter:
 
     @cached_property
     def _uses_weights(self) -> bool:
-        return any(network.state_dict() for network in modules_in(within(self._policy)))
+        return any(network.state_dict() for network in networks_in(used_by(self._policy)))
+
+    def unsent(self, with_settings: bool) -> str | None:
+        """What a user who publishes the policy may believe to be sent, though it is not."""
+        if not hasattr(self._policy, "state_dict"):
+            return None if with_settings else "The policy has no state_dict, so it stays as it was"
+        sent = {x.data_ptr() for x in _state(self._policy).values()}
+        for x in reachable(self._policy):
+            trainable = issubclass(type(x), torch.Tensor) and x.requires_grad and x.is_leaf
+            if trainable and x.data_ptr() not in sent:
+                return (
+                    f"The policy has a trainable tensor of shape {list(x.shape)} outside its "
+                    "state_dict, such as a layer in a plain list. That stays as it was"
+                )
+        return None
 
 
 class LoadedPolicy:
-    """A private copy of the spec's policy and enrichments, in eval mode, at one version."""
+    """A private copy of the spec's policy and enrichments, in eval mode, at one version.
 
-    def __init__(self, spec: Spec) -> None:
-        self.spec, self.device, self.version = spec, torch.device(spec.policy_device), 0
-        self.call, self.enrichments = _private(spec)
+    Call `use` when coming back to it from another copy.
+    """
+
+    def __init__(self, original: Original) -> None:
+        self.spec, self.version = original.spec, 0
+        self.device, made = torch.device(self.spec.policy_device), original.copy()
+        self.call, self.enrichments, self.use = made.policy, made.enrichments, made.use
         self.policy = owner(self.call)
         self.configured: set[str] = set()
-        for network in list(networks_of(self.policy)):
+        self.use()
+        for network in made.networks:
             network.to(self.device).eval()
             add_shortcuts(network, self)
 
@@ -87,8 +106,12 @@ class LoadedPolicy:
                 aligned = piece.clone() if piece.storage_offset() % like.itemsize else piece
                 state[name] = aligned.view(like.dtype).view(like.shape)
             self.policy.load_state_dict(state)
-        self.configured = configure(getattr(self.policy, "configure", None), settings)
+        self.configure(settings)
         self.version = version
+
+    @torch.inference_mode()
+    def configure(self, settings: Settings) -> None:
+        self.configured = configure(getattr(self.policy, "configure", None), settings)
 
 
 def configure(method: Callable[..., Any] | None, settings: Settings) -> set[str]:
@@ -119,16 +142,6 @@ def _flatten(state: dict[str, torch.Tensor]) -> torch.Tensor:
         flat = torch.from_numpy(empty((sum(piece.nbytes for piece in pieces),), BYTE))
         return torch.cat(pieces, out=flat) if pieces else flat
     return torch.cat([piece.to(pieces[0].device) for piece in pieces])
-
-
-def _private(spec: Spec) -> tuple[Any, list[Callable[..., Any]]]:
-    """The policy and the enrichments are copied together, as one may refer to the other."""
-    policy = owner(spec.policy)
-    try:
-        return copy_around(policy, (spec.policy, spec.enrichments))
-    except TypeError:  # a callable that holds a lock or a connection can only be shared
-        has_weights = hasattr(policy, "state_dict")
-        return copy_around(policy, spec.policy) if has_weights else spec.policy, spec.enrichments
 
 
 def _uncompiled(policy: Any) -> Any:

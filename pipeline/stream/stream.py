@@ -71,6 +71,7 @@ class Stream:
     def __init__(self, spec: Spec, endpoint: str, crew: Crew, insecure: bool = False) -> None:
         self.spec, self.endpoint = spec, endpoint
         self._snapshotter = Snapshotter(spec)
+        self._checked = False
         first = self._snapshotter.first()
         codec.check_size("The weights", first.tensors.nbytes, codec.MAX_WEIGHTS_BYTES)
         self._session = Session(spec, endpoint, crew, insecure)
@@ -201,6 +202,10 @@ class Stream:
         if policy is None and not settings:
             policy = self.spec.policy
         self._feed.snapshot = self._snapshot(self._feed.snapshot.version + 1, policy, settings)
+        if policy is not None and not self._checked:
+            self._checked = True
+            if unsent := self._snapshotter.unsent(bool(settings)):
+                log.warning("%s in the workers.", unsent)
         return self._feed.snapshot.version
 
     def reset(self, seed: int | None = None) -> None:

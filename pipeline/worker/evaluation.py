@@ -14,6 +14,7 @@ from pipeline.data.schema import Columns
 from pipeline.policy.enriching import enrich
 from pipeline.policy.randomness import Use, own_random_state, seeds
 from pipeline.policy.usercode import UserCode
+from pipeline.policy.versions import Settings
 from pipeline.wire.layout import allocate, size_of
 from pipeline.wire.messages import ORIGIN, VIDEO, Job
 from pipeline.worker.envs.base import Envs
@@ -26,8 +27,13 @@ from pipeline.worker.tape import OUTCOMES
 _TAPE_STEPS, _TAPE_BYTES = 64, 2**25
 
 
-def evaluate(code: UserCode, job: Job, seed: int) -> tuple[Columns, tuple[str, ...]]:
-    """The job's episodes as one chunk, and the settings that had no effect."""
+def evaluate(
+    code: UserCode, job: Job, seed: int, usual: Settings
+) -> tuple[Columns, tuple[str, ...]]:
+    """The job's episodes as one chunk, and the settings that had no effect.
+
+    It ends by going back to the `usual` settings, as `configure` may change what training shares.
+    """
     spec = code.spec
     with ExitStack() as stack:
         (own,) = seeds(seed, Use.EVALUATING, job.worker)
@@ -43,7 +49,11 @@ def evaluate(code: UserCode, job: Job, seed: int) -> tuple[Columns, tuple[str, .
         columns = part.to_wire() | {ORIGIN: origin} | video
         if job.rows:
             columns |= enrich(loaded, part, seed, 0)
-        return columns, runner.ignored(code.settings)
+        ignored = runner.ignored(code.settings)
+        if (restored := code.settings | usual) != code.settings:
+            envs.configure(restored)
+            loaded.configure(restored)
+        return columns, ignored
 
 
 def _play(

@@ -11,7 +11,7 @@ from pipeline.policy.enriching import enrich
 from pipeline.policy.pulse import RESTARTS, Pulse
 from pipeline.policy.randomness import Use, seed_globals, seeds
 from pipeline.policy.usercode import UserCode, hosting
-from pipeline.policy.versions import LoadedPolicy
+from pipeline.policy.versions import LoadedPolicy, Settings
 from pipeline.wire import segments
 from pipeline.wire.codec import Body
 from pipeline.wire.component import Component
@@ -49,6 +49,8 @@ class _Run:
         self._envs: Envs | None = None
         self._epoch: int | None = None
         self._failure: str | None = None
+        #: Those of the latest chunk.
+        self._settings: Settings = {}
         self._rested = perf_counter()
 
     def handle(self, message: Message, body: Body) -> Reply | None:
@@ -86,7 +88,7 @@ class _Run:
         return answer, body
 
     def _evaluate(self, ticket: Ticket, job: Job) -> Reply:
-        columns, ignored = evaluate(self._code, job, ticket.seed)
+        columns, ignored = evaluate(self._code, job, ticket.seed, self._settings)
         layout, body = pack(columns)
         return ticket.answer(layout=layout, ignored=ignored), body
 
@@ -125,6 +127,7 @@ class _Run:
             opening = open_envs(spec, spec.envs_per_worker, code.pulse)
             self._envs = self._closing.enter_context(opening)
         self._envs.configure(code.settings)
+        self._settings = code.settings
         if ticket.epoch != self._epoch:
             self._runner = Runner(self._envs, loaded, ticket.seed, Use.ACTING, key)
             self._epoch, self._incarnation, self._sequence = ticket.epoch, new_token(), 0

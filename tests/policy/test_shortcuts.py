@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import parametrizations, prune, vector_to_parameters
 
 import pipeline as pl
+from pipeline.policy.copying import Original
 from pipeline.policy.shortcuts import add_shortcuts
 from pipeline.policy.versions import LoadedPolicy
 
@@ -95,7 +96,7 @@ def test_a_network_can_still_be_scripted():
 
 def test_a_workers_copy_has_shortcuts_and_is_freed_as_soon_as_it_is_dropped():
     spec = pl.Spec("CartPole-v1", network())
-    loaded = LoadedPolicy(spec)
+    loaded = LoadedPolicy(Original(spec))
     assert loaded.policy[0]._compiled_call_impl and not spec.policy[0]._compiled_call_impl
     weight = weakref.ref(loaded.policy[0].weight)
     del loaded

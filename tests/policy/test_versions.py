@@ -1,5 +1,6 @@
 """Published weights and settings reach a policy, however its code gets at them."""
 
+import importlib
 import threading
 from functools import partial
 from types import MethodType, SimpleNamespace
@@ -7,9 +8,10 @@ from types import MethodType, SimpleNamespace
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, prune
 
 import pipeline as pl
+from pipeline.policy.copying import Original
 from pipeline.policy.versions import LoadedPolicy, Snapshotter
 from tests.helpers import assert_same
 from tests.toys import Counter, Sampler, Stamp
@@ -38,8 +40,19 @@ def by_name(obs):
 
 
 class ByName(Scaled):
-    def route(self, obs):
-        return by_name(obs)
+    @property
+    def route(self):
+        return by_name
+
+
+def through(holder):
+    holder.lock = threading.Lock()
+    return lambda obs: Scaled.route(holder.p, obs)
+
+
+def viewing(policy):
+    state = policy.state_dict()
+    return lambda obs: state["net.number"] * policy.scale
 
 
 def hooked(policy):
@@ -66,13 +79,18 @@ ROUTES = {
     "method": lambda policy: MethodType(lambda self, obs: self.net(obs) * self.scale, policy),
     "vmap": lambda policy: partial(torch.vmap(MethodType(Scaled.route, policy))),
     "global": lambda policy: by_name,
+    "object": lambda policy: through(SimpleNamespace(p=policy)),
+    "view": viewing,
     "hook": hooked,
     "lock": beside_a_lock,
 }
 
 
-def loaded_with(spec, number, scale):
-    loaded = LoadedPolicy(spec)
+def load(*args, **options):
+    return LoadedPolicy(Original(pl.Spec(Counter, *args, **options)))
+
+
+def at(loaded, number, scale):
     loaded.load(1, torch.tensor([float(number)]).view(torch.uint8), {"scale": scale})
     return loaded
 
@@ -83,25 +101,55 @@ def test_each_copy_acts_with_its_own_weights_and_settings(route, monkeypatch):
     monkeypatch.setitem(globals(), "named", policy)
     if route in ROUTES:
         policy.route = ROUTES[route](policy)
-    spec = pl.Spec(Counter, policy)
-    copies = loaded_with(spec, 2, 10), loaded_with(spec, 3, 100)
-    assert [each.call(OBS).item() for each in copies] == [20, 300]
-    assert policy(OBS).item() == 1
+    original = Original(pl.Spec(Counter, policy))
+    copies = {n: at(LoadedPolicy(original), n, 10**n) for n in (2, 3)}
+    for n in (2, 3, 2):
+        copies[n].use()
+        assert copies[n].call(OBS).item() == n * 10**n
+    assert LoadedPolicy(original).call(OBS).item() == 1
 
 
-def test_an_enricher_that_holds_the_policy_gets_its_weights_and_other_variables_stay_shared():
+def test_enrichers_that_hold_the_policy_get_its_weights_even_if_they_cannot_be_copied():
     policy, calls = Scaled(), []
-    enrich = [policy.route, lambda obs: calls.append(policy(obs).item())]
-    method, closure = loaded_with(pl.Spec(Counter, policy, enrich=enrich), 2, 10).enrichments
+    logged = partial(lambda pair, obs: pair.policy(obs), SimpleNamespace(policy=policy))
+    logged.args[0].lock = threading.Lock()
+    enrich = [logged, policy.route, lambda obs: calls.append(policy(obs).item())]
+    shared, method, closure = at(load(policy, enrich=enrich), 2, 10).enrichments
     closure(OBS)
-    assert (method(OBS).item(), calls) == (20, [20])
+    assert shared is logged and (shared(OBS).item(), method(OBS).item(), calls) == (20, 20, [20])
 
 
-def test_a_callable_that_cannot_be_copied_is_shared():
+def test_a_policy_without_weights_that_cannot_be_copied_is_shared():
     holding = partial(lambda lock, obs: obs, threading.Lock())
-    assert LoadedPolicy(pl.Spec(Counter, holding)).call is holding
-    loaded = loaded_with(pl.Spec(Counter, Scaled(), enrich=holding), 2, 10)
-    assert loaded.call(OBS).item() == 20 and loaded.enrichments == [holding]
+    assert load(holding).call is holding
+
+
+def test_a_pruned_layer_is_copied():
+    layer = prune.l1_unstructured(nn.Linear(1, 4), "weight", 0.5)
+    assert_same(load(layer).call(OBS), layer(OBS))
+
+
+def test_publishing_warns_once_of_what_it_leaves_out(caplog):
+    listed = Stamp()
+    listed.heads = [nn.Linear(3, 1, bias=False)]
+    assert Snapshotter(pl.Spec(Counter, Sampler())).unsent(False) is None
+    assert "no state_dict" in Snapshotter(pl.Spec(Counter, abs)).unsent(False)
+    with pl.Pipeline(Counter, listed, workers=1) as pipe:
+        pipe.publish(), pipe.publish(listed)
+    assert caplog.text.count("tensor of shape [1, 3] outside its state_dict") == 1
+
+
+def test_an_imported_module_has_the_learners_arguments_and_networks(tmp_path, monkeypatch):
+    (tmp_path / "experiment.py").write_text(
+        "import sys\nfrom tests.toys import Stamp\nnet, extra = Stamp(), int(sys.argv[1])\n"
+        "def act(obs): return net(obs) + extra\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("sys.argv", ["train.py", "100"])
+    experiment = importlib.import_module("experiment")
+    nn.init.constant_(experiment.net.number, 7)
+    with pl.Pipeline(Counter, experiment.act, workers=1) as pipe:
+        assert next(pipe).tensors()["action"].unique() == 107
 
 
 @pytest.mark.parametrize("kind", ["function", "object", "module"])
@@ -120,7 +168,7 @@ def test_a_network_outside_the_state_dict_is_in_eval_mode_and_cannot_be_publishe
     spec = pl.Spec(Counter, policy[kind])
     with pytest.raises(TypeError, match="in no state_dict of its own"):
         Snapshotter(spec).copy(spec.policy)
-    LoadedPolicy(spec)
+    load(spec.policy)
     assert kind == "module" or not agent.nets[0].training
 
 

@@ -1,6 +1,7 @@
 import os
 import signal
 
+import gymnasium as gym
 import imageio.v2 as imageio
 import pytest
 
@@ -71,6 +72,31 @@ def test_a_long_episode_costs_the_other_environments_no_steps_and_no_rows():
     assert [(r.env, r.length) for r in stats.records] == list(enumerate([128] + [3] * 7))
     assert buffer.all()["rows"].tolist() == [149] * 149
     assert buffer.all()["next_obs"][:, T].tolist() == [*range(1, 129), *[1, 2, 3] * 7]
+
+
+def test_settings_reach_every_wrapper_and_an_evaluations_do_not_stay_in_what_is_shared():
+    shared = {}
+
+    class Inner(Counter):
+        def configure(self, level):
+            shared["level"] = level
+
+        def step(self, action):
+            obs, _, *rest = super().step(action)
+            return obs, shared["level"], *rest
+
+    class Outer(gym.RewardWrapper):
+        def configure(self, level):
+            self.level = level
+
+        def reward(self, reward):
+            return 10 * self.level + reward
+
+    with pl.Pipeline(lambda: Outer(Inner(1)), workers=1, prefetch=0, **SMALL) as pipe:
+        pipe.publish(level=2)
+        for _ in range(2):
+            assert next(pipe).tensors()["reward"].unique() == 22
+            assert pipe.evaluate(episodes=1, level=9).mean_return == 99
 
 
 def test_an_evaluation_outlives_a_worker(tmp_path):

@@ -77,7 +77,7 @@ class Envs(ABC):
         taken = set()
         for i, env in enumerate(self.envs):
             self.pulse.cells[ENV] = i
-            taken |= configure(find_method(env, "configure"), settings)
+            taken |= configure_layers(env, settings)
         return taken
 
     def render(self) -> Any:
@@ -173,10 +173,11 @@ def _for_env(space: Space[Any], action: np.ndarray) -> np.ndarray:
     return action.copy()
 
 
-def find_method(env: Any, name: str) -> Callable[..., Any] | None:
-    """The outermost method of that name in a stack of wrappers."""
+def configure_layers(env: Any, settings: Settings) -> set[str]:
+    """Calls each `configure` in a stack of wrappers. The outermost has the last word."""
+    methods: list[Callable[..., Any]] = []
     while env is not None:
-        if callable(method := getattr(env, name, None)):
-            return method  # type: ignore[no-any-return]
+        if callable(method := getattr(env, "configure", None)) and method not in methods:
+            methods.append(method)
         env = vars(env).get("env") if hasattr(env, "__dict__") else None
-    return None
+    return {name for method in reversed(methods) for name in configure(method, settings)}

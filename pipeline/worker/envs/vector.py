@@ -14,8 +14,8 @@ from pipeline.data.part import OBS, REWARD, TERMINATED, TRUNCATED, VALID
 from pipeline.data.schema import Columns, Leaf, as_array, conform
 from pipeline.data.tree import flatten
 from pipeline.policy.pulse import Pulse
-from pipeline.policy.versions import Settings, configure, taken_by
-from pipeline.worker.envs.base import Envs, find_method
+from pipeline.policy.versions import Settings, taken_by
+from pipeline.worker.envs.base import Envs, configure_layers
 from pipeline.worker.tape import Tape
 
 _ENVPOOL_DEFAULT_SEED = 42
@@ -125,7 +125,7 @@ class VectorEnvs(Envs):
         inner = self.envs[0].unwrapped
         if isinstance(inner, SyncVectorEnv):
             for env in inner.envs:
-                taken |= configure(find_method(env, "configure"), settings)
+                taken |= configure_layers(env, settings)
         elif isinstance(inner, AsyncVectorEnv) and all(inner.call("has_wrapper_attr", "configure")):
             if self._sample_configure is None:  # the real ones are in other processes
                 with closing(inner.env_fns[0]()) as sample:
