@@ -16,6 +16,8 @@ from pipeline.data.spec import owner
 #: What holds it, its key or attribute there, and its value.
 Variable = tuple[Any, Any, Any]
 _CONTAINERS = (list, dict, OrderedDict)
+#: With more entries, one of these holds data and not layers, and would take seconds to go through.
+_TABLES, _MOST_ENTRIES = (list, dict, tuple, set, deque), 4096
 
 
 def used_by(*code: Any) -> Iterator[Any]:
@@ -23,16 +25,15 @@ def used_by(*code: Any) -> Iterator[Any]:
     owners = list(map(owner, code))
     layers = [layer for network in networks_in(owners) for layer in network.modules()]
     classes = dict.fromkeys(base for x in (*owners, *layers) for base in type(x).__mro__)
-    own = [kind for kind in classes if _package(kind) not in ("builtins", "torch")]
-    return reachable(*code, *(member for kind in own for member in vars(kind).values()))
+    return reachable(*code, *(member for kind in classes for member in vars(kind).values()))
 
 
 def reachable(*roots: Any) -> Iterator[Any]:
-    """Nearest first. It enters no class and no Python module."""
+    """Nearest first. It leaves out classes, Python modules and large tables."""
     queue, seen = deque(roots), {}
     while queue:
         x = queue.popleft()
-        if id(x) in seen or issubclass(type(x), (type, ModuleType, FrameType)):
+        if id(x) in seen or _is_beyond(x):
             continue
         seen[id(x)] = x
         yield x
@@ -71,12 +72,18 @@ def assign(holder: Any, key: Any, value: Any) -> None:
 
 
 def named_by(function: FunctionType) -> Iterator[Variable]:
-    """Its global variables, other than the plain functions that it has from libraries."""
-    scope = function.__globals__
-    for name in dict.fromkeys(_global_names(function.__code__)):
-        x = scope.get(name)
-        if type(x) is not FunctionType or x.__closure__ or not _is_installed(x):
-            yield scope, name, x
+    """Its global variables. Those of a library lead to all the library, and hardly to a policy."""
+    if not _is_installed(function):
+        for name in dict.fromkeys(_global_names(function.__code__)):
+            yield function.__globals__, name, function.__globals__.get(name)
+
+
+def _is_beyond(x: Any) -> bool:
+    if type(x) is dict and "__builtins__" in x:  # a module's globals
+        return True
+    if issubclass(type(x), _TABLES):
+        return len(x) > _MOST_ENTRIES
+    return issubclass(type(x), (type, ModuleType, FrameType))
 
 
 def _global_names(code: CodeType) -> Iterator[str]:
@@ -95,9 +102,6 @@ def _attributes(x: Any) -> dict[str, Any]:
 
 
 def _is_installed(function: FunctionType) -> bool:
-    standard = _package(function) in sys.stdlib_module_names
-    return standard or "-packages/" in function.__code__.co_filename
-
-
-def _package(x: type | FunctionType) -> str:
-    return str(x.__module__).partition(".")[0]
+    package = str(function.__globals__.get("__name__")).partition(".")[0]
+    known = package == "pipeline" or package in sys.stdlib_module_names
+    return known or "-packages/" in function.__code__.co_filename

@@ -74,7 +74,7 @@ def transitions(
     for i in range(n):
         if ids[i] >= 0:
             total[i] = rows[slots[i]]["reward"]
-    walking, left = np.arange(n if n_step > 1 else 0), n
+    walking, left = np.arange(n if n_step > 1 else 0, dtype=np.uint32), n
     for _ in range(n_step - 1):
         count, left = left, 0
         for k in range(count):
@@ -83,7 +83,7 @@ def transitions(
                 ends[i] = end = slot_after(rings, ids[i], ends[i], rows[ends[i]]["ahead"])
                 total[i] += discount[i] * rows[end]["reward"]
                 discount[i] *= gamma
-                walking[left], left = i, left + 1
+                walking[np.uint64(left)], left = i, left + 1
         if not left:
             break
     for i in range(n):

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrizations, prune
 
 import pipeline as pl
 from pipeline.policy.copying import Original
+from pipeline.policy.references import used_by
 from pipeline.policy.versions import LoadedPolicy, Snapshotter
 from tests.helpers import assert_same
 from tests.toys import Counter, Sampler, Stamp
@@ -122,6 +123,11 @@ def test_enrichers_that_hold_the_policy_get_its_weights_even_if_they_cannot_be_c
 def test_a_policy_without_weights_that_cannot_be_copied_is_shared():
     holding = partial(lambda lock, obs: obs, threading.Lock())
     assert load(holding).call is holding
+
+
+def test_the_search_for_references_leaves_out_libraries_and_data():
+    table = {i: [i] for i in range(10_000)}
+    assert len(list(used_by(Sampler(), pl.GAE(), lambda obs: table[pl.gae(obs)]))) < 2000
 
 
 def test_a_pruned_layer_is_copied():
