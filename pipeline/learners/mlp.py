@@ -5,6 +5,7 @@ loss's slope can do without it: see `trace`.
 """
 
 from collections.abc import Callable
+from functools import cache
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
@@ -14,9 +15,6 @@ from torch import Tensor, nn
 from torch.backends.cpu import get_cpu_capability
 
 _AVX512 = get_cpu_capability() == "AVX512"
-#: torch's usual products leave an AMD processor's AVX-512 unused, and take twice oneDNN's time.
-#: With only AVX2 they are the faster ones.
-_ONE_DNN = _AVX512 and torch.backends.mkldnn.is_available()
 _MINUS_ONE = torch.tensor(-1.0, device="cpu")
 
 
@@ -112,9 +110,22 @@ def _back(slope: Tensor, weight: Tensor, x: Tensor, tanh: bool) -> Any:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if _ONE_DNN and x.is_cpu and x.shape[0] * weight.numel() >= 2**21 and min(weight.shape) >= 64:
+    large = x.shape[0] * weight.numel() >= 2**21 and min(weight.shape) >= 64
+    if large and x.is_cpu and _prefers_one_dnn():
         return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
     return nn.functional.linear(x, weight, bias)
+
+
+@cache
+def _prefers_one_dnn() -> bool:
+    """torch's usual products leave an AMD processor's AVX-512 unused, and take twice oneDNN's time.
+
+    On Intel's, or with only AVX2, they are the faster ones.
+    """
+    from llvmlite.binding import get_host_cpu_features
+
+    amd = bool(get_host_cpu_features().get("sse4a"))  # which no Intel processor has
+    return amd and _AVX512 and torch.backends.mkldnn.is_available()
 
 
 def _tanh_(x: Tensor) -> None:

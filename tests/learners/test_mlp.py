@@ -10,7 +10,11 @@ pytestmark = [
 ]
 
 
-def test_values_and_gradients_are_those_of_autograd(width, activation, device):
+@pytest.mark.parametrize("one_dnn", [False, torch.backends.mkldnn.is_available()])
+def test_values_and_gradients_are_those_of_autograd(
+    width, activation, one_dnn, device, monkeypatch
+):
+    monkeypatch.setattr("pipeline.learners.mlp._prefers_one_dnn", lambda: one_dnn)
     torch.manual_seed(0)
     mlp = MLP(3, 2 * width, width, 2, activation=activation).to(device)
     x = torch.randn(90, 3, device=device, requires_grad=True)
