@@ -12,7 +12,7 @@ from pipeline.policy.usercode import UserCode, hosting
 from pipeline.wire import segments
 from pipeline.wire.codec import Body
 from pipeline.wire.component import Component
-from pipeline.wire.layout import join, pack
+from pipeline.wire.layout import check_fit, join, pack
 from pipeline.wire.messages import Answer, Enrich, Enriched, Message, Weights
 from pipeline.wire.parts import read_part
 
@@ -59,6 +59,7 @@ class _Run:
                 "Workers share memory with the learner, but this enricher is another user's or in "
                 "another container. Run it beside them, or connect the workers by tcp."
             )
+        check_fit(job.answer.layout, sum(map(len, body)))
         part = read_part(job.answer, join(body), code.spec, self._segments, keep=False)
         if part is None:
             return ticket.answer(void=True), ()
