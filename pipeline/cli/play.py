@@ -27,11 +27,13 @@ def play(path: Path, episodes: int, seed: int, video: Path | None) -> None:
     task, learner = find_task(env_id), LEARNERS[algo]
     policy = learner(task, learner.settings_type(**saved), torch.device("cpu")).policy
     policy.load_state_dict(folder.load("policy.pt"))
-    make = task.make if video is None else partial(task.make, render_mode="rgb_array")
-    try:
-        make().close()
-    except TypeError as error:
-        raise ValueError(f"{env_id} cannot be filmed: {error}") from None
+    make = task.make
+    if video is not None:
+        make = partial(make, render_mode="rgb_array")
+        try:
+            make().close()
+        except TypeError as error:
+            raise ValueError(f"{env_id} cannot be filmed: {error}") from None
     # With one environment, a video shows every episode.
     sizes: dict[str, Any] = {"workers": 1, "envs_per_worker": 1} if video else {}
     with pl.Pipeline(make, policy, frame_stack=task.frame_stack, seed=seed, **sizes) as pipe:
