@@ -10,7 +10,6 @@ import torch
 from pipeline.data.blocks import aligned, aligned_copy
 from pipeline.data.checks import number, whole
 from pipeline.data.chunk import Chunk
-from pipeline.data.estimators import gae
 from pipeline.data.part import ACTION, REWARD, STATE, TERMINATED, TRUNCATED, VALID, Part
 from pipeline.data.tensors import CPU
 from pipeline.data.tree import named_like, rename
@@ -39,6 +38,8 @@ class GAE:
         return {"advantage": both[0], "value_target": both[1]}
 
     def _estimate(self, part: Part, policy: Any) -> np.ndarray:
+        from pipeline.data.estimators import gae  # `GAE()` must not hold the start up for numba
+
         value, next_value = _evaluate(part, policy, "value")
         if value.shape[2] != 1:
             raise ValueError(f"policy.value must give one number per row, not {value.shape[2]}.")

@@ -1,11 +1,11 @@
 """Finding whole episodes in a sequence of chunks."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.data.kernel import kernel
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID, Part
 
 
@@ -25,8 +25,14 @@ class EpisodeCounter:
     def __init__(self) -> None:
         self._open: dict[int, tuple[Hashable, np.ndarray]] = {}
 
-    def add(self, part: Part) -> np.ndarray:
-        """The episodes that end in this part, as rows of `Episode`'s fields."""
+    def add(self, *parts: Part) -> np.ndarray:
+        """The episodes that end in these parts, by their last steps: rows of `Episode`'s fields."""
+        if len(parts) == 1:
+            return self._ends(parts[0])[:, :-1]
+        rows = np.concatenate(list(map(self._ends, parts)))
+        return rows[rows[:, -1].argsort(kind="stable"), :-1]
+
+    def _ends(self, part: Part) -> np.ndarray:
         key, running = self._open.get(part.worker, (None, _NONE))
         if part.follows is None or part.follows != key or len(running) != part.cut.shape[1]:
             # After a gap, the episodes under way have lost their beginning, and are not counted.
@@ -34,7 +40,7 @@ class EpisodeCounter:
         self._open[part.worker] = (part.key, running)
         columns = part.columns
         flags = columns[TERMINATED], columns[TRUNCATED], columns[VALID]
-        return _find_ends(columns[REWARD], *flags, running, part.worker)
+        return _compiled()(columns[REWARD], *flags, running, part.worker)
 
 
 _NONE = np.zeros((0, 2))
@@ -42,14 +48,20 @@ _NONE = np.zeros((0, 2))
 
 def load_kernel() -> None:
     flags = np.zeros((0, 0), np.bool_)
-    _find_ends(flags.astype(np.float32), flags, flags, flags, _NONE, 0)
+    _compiled()(flags.astype(np.float32), flags, flags, flags, _NONE, 0)
+
+
+@cache
+def _compiled() -> Callable[..., np.ndarray]:
+    from pipeline.data.kernel import kernel  # a run's processes need not wait for numba to start
+
+    return kernel(_find_ends)
 
 
 def records(rows: np.ndarray) -> tuple[Episode, ...]:
     return tuple(map(Episode, rows[:, 0].tolist(), *rows[:, 1:].T.astype(np.int64).tolist()))
 
 
-@kernel
 def _find_ends(
     reward: np.ndarray,
     terminated: np.ndarray,
@@ -58,12 +70,13 @@ def _find_ends(
     running: np.ndarray,
     worker: int,
 ) -> np.ndarray:
+    """Rows of `Episode`'s fields, and then the step."""
     steps, width = reward.shape
     ends = 0
     for t in range(steps):
         for e in range(width):
             ends += terminated[t, e] | truncated[t, e]
-    rows, n = np.empty((ends, 4)), 0
+    rows, n = np.empty((ends, 5)), 0
     for t in range(steps):
         for e in range(width):
             if not valid[t, e]:
@@ -73,7 +86,7 @@ def _find_ends(
             if terminated[t, e] | truncated[t, e]:
                 if running[e, 1] > 0:
                     rows[n, 0], rows[n, 1] = running[e, 0], running[e, 1]
-                    rows[n, 2], rows[n, 3] = worker, e
+                    rows[n, 2], rows[n, 3], rows[n, 4] = worker, e, t
                     n += 1
                 running[e, 0] = running[e, 1] = 0.0
     return rows[:n]

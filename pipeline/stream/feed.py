@@ -60,7 +60,10 @@ class Feed:
             self._tickets.put_back(*entries)
             raise
         for entry in entries:
-            self._count(entry)
+            self._time(entry)
+        episodes = self._episodes.add(*parts)
+        for tally in self._tallies:
+            tally.add(chunk.steps, episodes)
         self._delivered += 1
         self._held, self._delivered_at = len(entries), started
 
@@ -98,15 +101,12 @@ class Feed:
             worker_pids=list(self._session.crew.pids),
         )
 
-    def _count(self, entry: Open) -> None:
+    def _time(self, entry: Open) -> None:
         assert entry.answer is not None
         part, seconds = entry.content, entry.answer.seconds
         if self.tally.started is None:
             making = seconds.get("environment", 0) + seconds.get("policy", 0)
             self.tally.started = perf_counter() - making
-        episodes = self._episodes.add(part)
-        for tally in self._tallies:
-            tally.add(part.steps, episodes)
         self._timings.add(part.worker, seconds)
         self._lags.append(self.snapshot.version - entry.ticket.version)
 

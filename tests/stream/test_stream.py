@@ -32,6 +32,17 @@ def test_chunks_come_in_turn_until_the_round_that_reaches_total_steps():
         pipe.publish()
 
 
+def test_the_recent_episodes_of_a_rollout_are_those_of_all_workers():
+    def env():
+        return Counter(1 + pl.context().worker)
+
+    with pl.Pipeline(env, envs_per_worker=2, horizon=200) as pipe:
+        next(pipe.rollouts())
+        stats = pipe.stats()
+    assert [record.worker for record in stats.records[-6:]] == [0, 0, 0, 0, 1, 1]
+    assert (stats.episodes, stats.mean_length) == (600, 1.34)
+
+
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_versions_follow_the_learners_program(prefetch):
     policy = Stamp()
