@@ -41,6 +41,9 @@ class Steps:
         #: The bytes of the last `next_obs`, unless its episode has ended.
         self._expected: list[bytes] | None = None
         self._key: object = None
+        #: The shard's own id for the first step saved up.
+        self._start = 0
+        self._flushing = False
 
     def add(self, step: dict[str, Any], reward: float, terminated: bool, truncated: bool) -> range:
         """The id that the step will have."""
@@ -50,24 +53,29 @@ class Steps:
         if self._expected is None and store.shards.count > 1:  # a new episode chooses its shard
             self.flush()
             self._shard = store.shards.place(0, store.rng)
+        if self._flushing or self.count == self._room:  # Ctrl-C has left that undone
+            self.flush()
+        if not self.count:
+            self._start = store.shards.end[self._shard]
         self._append(values, reward, terminated, truncated)
-        end = store.shards.end[self._shard] + self.count
+        end = self._start + self.count
         if self.count == self._room:
             self.flush()
         return named(self._shard, end - 1, end)
 
     def flush(self) -> None:
+        """After Ctrl-C, the next call finishes it."""
         if not self.count:
             return
-        store, part = self._store, self._part()
+        store, self._flushing = self._store, True
         store.refresh()
         try:
-            store.add(self._shard, part, store.initial_priorities(part))
-        finally:
-            for frames in self._frames.values():
-                frames[0] = frames[self.count]
-            self.count = 0
-            self._finals.clear()
+            if store.shards.end[self._shard] == self._start:
+                store.add(self._shard, part := self._part(), store.initial_priorities(part))
+        except Exception:
+            self._start = -1  # or every later call would fail too
+            raise
+        self.count, self._finals, self._flushing = 0, {}, False
 
     def _checked(self, step: dict[str, Any]) -> Columns:
         """A step's arrays, other than its reward and flags, if they fit the schema."""
@@ -85,9 +93,12 @@ class Steps:
         t = self.count
         if self._expected != [values[path].tobytes() for path in self._frames]:
             if t:
-                self._finals[t - 1] = {path: x[t, 0].copy() for path, x in self._frames.items()}
+                last = {path: x[t, 0].copy() for path, x in self._frames.items()}
+                self._finals.setdefault(t - 1, last)  # a call that Ctrl-C ended may have set it
             else:
                 self._key = None
+            self._expected = None
+        if not t or self._expected is None:
             for path, frames in self._frames.items():
                 frames[t] = values[path]
         expected = []

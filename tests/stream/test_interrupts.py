@@ -92,6 +92,26 @@ def test_a_buffer_stays_whole(shared):
     at_every_moment(use, check)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_single_steps_that_were_given_an_id_are_kept_once(stride):
+    buffer, given, steps = pl.ReplayBuffer(100_000), {}, count(step=stride)
+
+    def add():
+        x = next(steps)
+        obs, next_obs = ({"a": at, "b": -at} for at in (x, x + 1))
+        (id,) = buffer.add_step(
+            obs=obs, action=x, reward=0, next_obs=next_obs, terminated=False, truncated=False
+        )
+        assert given.setdefault(id, x) == x
+
+    at_every_moment(lambda: (add(), add(), len(buffer)), add)
+    rows = buffer.all()
+    x = rows["action"]
+    assert x[list(given)].tolist() == list(given.values()) and (x.diff() > 0).all()
+    for side, expected in (("obs", x), ("next_obs", x + 1)):
+        assert (rows[side]["a"] == expected).all() and (rows[side]["b"] == -expected).all()
+
+
 def test_a_signal_handler_that_interrupts_a_buffer_cannot_use_it():
     class Interrupting:
         def __array__(self, *_, **__):
