@@ -1,6 +1,7 @@
-"""Checks of the numbers that users pass as arguments."""
+"""Checks of the numbers and names that users pass as arguments."""
 
 import math
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -33,3 +34,13 @@ def positive(name: str, value: Any) -> float:
 def one_of(name: str, value: Any, *choices: str) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+
+
+def chosen(columns: Sequence[str] | None, known: Collection[str], holder: str) -> list[str]:
+    """The `known` columns that a user has asked for. None asks for all."""
+    if isinstance(columns, str):
+        raise TypeError(f"columns takes a list of names, such as [{columns!r}].")
+    for name in (asked := list(known if columns is None else columns)):
+        if name not in known:
+            raise KeyError(f"{holder} has no column {name!r}. It has {list(known)}.")
+    return [name for name in known if name in asked]

@@ -1,5 +1,7 @@
 """Time-major experience, as users read it."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
@@ -9,7 +11,7 @@ import torch
 
 from pipeline.data.batches import Batch, at_once, padded, spaced, split
 from pipeline.data.blocks import aligned, aligned_copy
-from pipeline.data.checks import whole
+from pipeline.data.checks import chosen, whole
 from pipeline.data.part import VALID, Part
 from pipeline.data.rows import Rows, observations
 from pipeline.data.transfer import upload, upload_columns
@@ -44,7 +46,7 @@ class Chunk:
         self.policy_version = policy_version
         self._seed = seed
         #: By device, the columns that `minibatches` has put there.
-        self._ready: dict[torch.device, dict[Path, Rows]] = {}
+        self._ready: dict[torch.device, dict[str, Rows]] = {}
 
     @classmethod
     def from_arrays(
@@ -79,11 +81,11 @@ class Chunk:
 
     def tensors(self, device: Device = "cpu", columns: Sequence[str] | None = None) -> Batch:
         """A dict of `[T, E, ...]` tensors. Rows where `valid` is false are not transitions."""
-        return self._whole(self._paths(columns), torch.device(device), flat=False)
+        return self._whole(self._names(columns), torch.device(device), flat=False)
 
     def transitions(self, device: Device = "cpu", columns: Sequence[str] | None = None) -> Batch:
         """The valid rows, time-major, as a dict of `[steps, ...]` tensors."""
-        return self._whole(self._paths(columns), torch.device(device), flat=True)
+        return self._whole(self._names(columns), torch.device(device), flat=True)
 
     def minibatches(
         self, size: int, device: Device = "cpu", columns: Sequence[str] | None = None
@@ -93,25 +95,30 @@ class Chunk:
         Each call shuffles anew, from the run's seed and not from the global random state.
         """
         size, device = whole("size", size, 1), torch.device(device)
-        ready, paths = self._ready.setdefault(device, {}), self._paths(columns)
-        for path in paths:
-            if path in ready:
-                continue
-            if path[0] in _SIDES:
-                ready |= observations(self.parts, rename(path, "obs"), device)
-            else:
-                ready[path] = Rows(upload([self._read_flat(path)], device))
-        count = at_once(size, sum(ready[path].row_bytes for path in paths), device)
+        ready, names = self._ready.setdefault(device, {}), self._names(columns)
+        for name in names:
+            if name in _SIDES and name not in ready:
+                ready |= observations(self.parts, device)
+            elif name not in ready:
+                ready[name] = Rows({p: upload([self._read_flat(p)], device) for p in names[name]})
+        sources = [ready[name] for name in names]
+        count = at_once(size, sum(source.row_bytes for source in sources), device)
         shuffled, step = self._rng.permutation(self.steps), size
         if count > 1:
             shuffled, step = spaced(shuffled, size), count * padded(size)
         order = upload([shuffled], device)
 
+        def select(rows: torch.Tensor) -> Batch:
+            leaves: dict[Path, torch.Tensor] = {}
+            for source in sources:
+                leaves |= source.select(rows)
+            return _batch(leaves)
+
         def make(rows: torch.Tensor) -> list[Batch]:
             if rows.numel() <= size:
-                return [_batch({path: ready[path].select(rows) for path in paths})]
+                return [select(rows)]
             with torch.inference_mode(False):  # the later ones may be asked for outside it
-                return split(_batch({path: ready[path].select(rows) for path in paths}), size)
+                return split(select(rows), size)
 
         starts = range(0, len(shuffled), step)
         return (batch for start in starts for batch in make(order[start : start + step]))
@@ -133,29 +140,25 @@ class Chunk:
     def _shape(self) -> tuple[int, int]:
         return len(self.parts[0].cut), sum(part.cut.shape[1] for part in self.parts)
 
-    def _paths(self, columns: Sequence[str] | None) -> list[Path]:
-        part = self.parts[0]
-        paths = [*part.frames, *(rename(path, "next_obs") for path in part.frames), *part.columns]
-        if columns is None:
-            return paths
-        if isinstance(columns, str):
-            raise TypeError(f"columns takes a list of names, such as [{columns!r}].")
-        known = dict.fromkeys(path[0] for path in paths)
-        for name in columns:
-            if name not in known:
-                raise KeyError(f"The chunk has no column {name!r}. It has {list(known)}.")
-        return [path for path in paths if path[0] in columns]
+    def _names(self, columns: Sequence[str] | None) -> dict[str, list[Path]]:
+        """These columns, each with its leaves."""
+        part, leaves = self.parts[0], defaultdict(list)
+        for path in (*part.frames, *(rename(p, "next_obs") for p in part.frames), *part.columns):
+            leaves[str(path[0])].append(path)
+        return {name: leaves[name] for name in chosen(columns, leaves, "The chunk")}
 
-    def _whole(self, paths: list[Path], device: torch.device, flat: bool) -> Batch:
-        read = self._read_flat if flat else self._read
-        if device.type == "cpu":
-            return _batch({path: torch.from_numpy(read(path)) for path in paths})
-        tensors = upload_columns({p: read(p) for p in paths if p[0] not in _SIDES}, device)
-        for source in dict.fromkeys(rename(p, "obs") for p in paths if p[0] in _SIDES):
-            for path, rows in observations(self.parts, source, device, valid_only=flat).items():
-                if path in paths:
-                    column = rows.select()
-                    tensors[path] = column if flat else column.unflatten(0, self._shape)
+    def _whole(self, names: dict[str, list[Path]], device: torch.device, flat: bool) -> Batch:
+        paths = [path for leaves in names.values() for path in leaves]
+        read, on_host = self._read_flat if flat else self._read, device.type == "cpu"
+        # Observations are picked from their frames, unless the host is to have every row.
+        picked = not on_host or (flat and self.steps < math.prod(self._shape))
+        sides = [name for name in _SIDES if name in names] if picked else []
+        arrays = {path: read(path) for path in paths if path[0] not in sides}
+        tensors = upload_columns(arrays, device)
+        rows = observations(self.parts, device, valid_only=flat) if sides else {}
+        for name in sides:
+            for path, column in rows[name].select().items():
+                tensors[path] = column if flat else column.unflatten(0, self._shape)
         return _batch({path: tensors[path] for path in paths})
 
     def _read(self, path: Path) -> np.ndarray:

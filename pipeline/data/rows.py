@@ -17,41 +17,47 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 @dataclass
 class Rows:
-    table: torch.Tensor
-    #: Each transition's place in the table, or those of its frames. None if they are in order.
+    #: A table for each leaf of the column.
+    tables: dict[Path, torch.Tensor]
+    #: Each transition's place in the tables, or those of its frames. None if they are in order.
     positions: torch.Tensor | None = None
 
     @property
     def row_bytes(self) -> int:
         frames = 1 if self.positions is None else math.prod(self.positions.shape[1:])
-        return frames * math.prod(self.table.shape[1:]) * self.table.itemsize
+        return frames * sum(math.prod(x.shape[1:]) * x.itemsize for x in self.tables.values())
 
-    def select(self, rows: torch.Tensor | None = None) -> torch.Tensor:
+    def select(self, rows: torch.Tensor | None = None) -> dict[Path, torch.Tensor]:
         """These transitions, or all of them."""
-        if self.positions is None:
-            return self.table if rows is None else _select(self.table, rows)
-        positions = self.positions if rows is None else self.positions.index_select(0, rows)
-        if positions.ndim == 1:
-            return _select(self.table, positions)
-        return _select(self.table, positions.ravel()).view(*positions.shape, *self.table.shape[1:])
+        if self.positions is not None:
+            rows = self.positions if rows is None else self.positions.index_select(0, rows)
+        if rows is None:
+            return self.tables
+        if rows.ndim == 1:
+            return {path: _select(table, rows) for path, table in self.tables.items()}
+        flat, shape = rows.ravel(), rows.shape
+        return {p: _select(x, flat).view(*shape, *x.shape[1:]) for p, x in self.tables.items()}
 
 
 def observations(
-    parts: Sequence[Part], path: Path, device: torch.device, valid_only: bool = True
-) -> dict[Path, Rows]:
-    """A column of `obs` and of `next_obs`. They share one table, which has each frame once."""
-    pieces, stacks, size = [], [], 0
+    parts: Sequence[Part], device: torch.device, valid_only: bool = True
+) -> dict[str, Rows]:
+    """`obs` and `next_obs`. They share their tables, which have each frame once."""
+    stacks, size, paths = [], 0, list(parts[0].frames)
     for part in parts:
         stacks.append(np.stack([part.stacks[:-1], part.next_stacks]) + size)
-        pieces += [part.flat_frames(path), part.finals[path]]
-        size += len(pieces[-2]) + len(pieces[-1])
-    table = upload(pieces, device)
+        size += len(part.flat_frames(paths[0])) + len(part.finals[paths[0]])
+    tables = {
+        path: upload([x for p in parts for x in (p.flat_frames(path), p.finals[path])], device)
+        for path in paths
+    }
     valid = np.concatenate([part.columns[VALID] for part in parts], axis=1).ravel()
     both = np.concatenate(stacks, axis=2).reshape(2, len(valid), -1)
     if valid_only:
         both = both.compress(valid, axis=1)
     now, after = upload([both if parts[0].frame_stack else both[..., 0]], device)
-    return {path: Rows(table, now), rename(path, "next_obs"): Rows(table, after)}
+    renamed = {rename(path, "next_obs"): table for path, table in tables.items()}
+    return {"obs": Rows(tables, now), "next_obs": Rows(renamed, after)}
 
 
 def _select(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:

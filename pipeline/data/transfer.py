@@ -13,7 +13,7 @@ import torch
 
 from pipeline.data.blocks import LINE, aligned, block
 from pipeline.data.schema import Columns, Leaf
-from pipeline.data.tensors import TORCH_DTYPES
+from pipeline.data.tensors import CPU, TORCH_DTYPES
 from pipeline.data.tree import Path
 
 #: CUDA queues a copy of up to this size. For a larger one, it waits until the stream is idle.
@@ -78,7 +78,12 @@ def _through_lane(pieces: list[torch.Tensor], device: torch.device) -> torch.Ten
 
 
 def upload_columns(columns: Columns, device: torch.device) -> dict[Path, torch.Tensor]:
-    """In one copy for each dtype. Editing one does not make autograd distrust the others."""
+    """In one copy for each dtype. Editing one does not make autograd distrust the others.
+
+    On the host, nothing is copied.
+    """
+    if device == CPU:
+        return {path: torch.from_numpy(array) for path, array in columns.items()}
     groups: dict[np.dtype, list[Path]] = {}
     for path, array in columns.items():
         groups.setdefault(array.dtype, []).append(path)

@@ -23,13 +23,17 @@ class Ahead:
         self._ids = b""
         #: Samples of that size from those rows: so far, and in the run before.
         self._given = self._expected = 0
+        self._columns: list[str] | None = None
         self._row_bytes = 0
         self._ready: list[Batch] = []
         self._drawn_in: tuple = ()
 
     def sample(
-        self, n: int, device: torch.device, draw: Callable[[int, torch.device, int], Batch]
+        self, n: int, device: torch.device, columns: list[str] | None, draw: Callable[..., Batch]
     ) -> Batch:
+        if columns != self._columns:
+            self.give_back()
+            self._columns, self._row_bytes, self._given, self._expected = columns, 0, 0, 0
         ids = self._store.shards.rings.tobytes()
         if (
             ids != self._ids
@@ -44,9 +48,9 @@ class Ahead:
             return self._ready.pop()
         if wanted > 1 and (count := min(wanted, self._most(n, device))) > 1:
             self._drawn_in = self._now(device)
-            self._ready = split(draw(n, device, count), n)[::-1]
+            self._ready = split(draw(n, device, columns, count), n)[::-1]
             return self._ready.pop()
-        batch = draw(n, device, 1)
+        batch = draw(n, device, columns, 1)
         self._row_bytes = self._row_bytes or sum(x.nbytes for x in flatten(batch).values()) // n
         return batch
 

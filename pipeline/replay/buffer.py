@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from pipeline.data.batches import Batch, spaced
-from pipeline.data.checks import whole
+from pipeline.data.checks import chosen, whole
 from pipeline.data.chunk import Chunk, Device
 from pipeline.data.ids import id_array, join_ids
 from pipeline.data.schema import as_array, scalar
@@ -158,15 +158,23 @@ class ReplayBuffer:
     # Reading
 
     @locked
-    def sample(self, n: int, device: Device | None = None) -> Batch:
-        """Draws `n` rows with replacement. Adds `discount`, `id` and, if prioritized, `weight`."""
+    def sample(
+        self, n: int, device: Device | None = None, columns: Sequence[str] | None = None
+    ) -> Batch:
+        """Draws `n` rows with replacement. Adds `discount`, `id` and, if prioritized, `weight`.
+
+        Given `columns`, it builds only those.
+        """
         if type(n) is not int or n < 1:
             n = whole("n", n, 1)
         target = self.device if device is None else usable_device(device)
-        return self._ahead.sample(n, target, self._draw) if self._ahead else self._draw(n, target)
+        wanted = self._wanted(columns)
+        if self._ahead:
+            return self._ahead.sample(n, target, wanted, self._draw)
+        return self._draw(n, target, wanted)
 
     @locked
-    def all(self, device: Device | None = None) -> Batch:
+    def all(self, device: Device | None = None, columns: Sequence[str] | None = None) -> Batch:
         """Every row as `sample` would give it, by id."""
         if self._store.schema is None:
             raise ValueError("The buffer is empty, and has no columns yet.")
@@ -174,7 +182,7 @@ class ReplayBuffer:
         ids = np.concatenate([id_array(held) for held in self._shards.held()])
         # Nothing was drawn, so there is no bias to correct.
         weights = np.ones(len(ids), np.float32) if self.priority else None
-        return self._view.read(self._store, ids, weights, target)
+        return self._view.read(self._store, ids, weights, target, self._wanted(columns))
 
     @locked
     def total_reward(self, ids: Any) -> float:
@@ -292,9 +300,16 @@ class ReplayBuffer:
         while self._updates:
             self._prioritize(*self._updates.pop(0)())
 
-    def _draw(self, n: int, target: torch.device, count: int = 1) -> Batch:
+    def _wanted(self, columns: Sequence[str] | None) -> list[str] | None:
+        if columns is None or self._store.schema is None:
+            return None
+        return chosen(columns, self._view.names(self._store), "A sample")
+
+    def _draw(
+        self, n: int, target: torch.device, columns: list[str] | None, count: int = 1
+    ) -> Batch:
         ids, weights = self._store.draw(n, count)
-        return self._view.read(self._store, spaced(ids, n), weights, target)
+        return self._view.read(self._store, spaced(ids, n), weights, target, columns)
 
     def _stop_drawing_ahead(self) -> None:
         if self._ahead:

@@ -17,6 +17,8 @@ from pipeline.replay.memory import Memory
 FIRST, END, START, SIZE = range(4)
 _BITS = 48
 _OWN = 2**_BITS - 1
+#: 2**64 over the golden ratio, whose multiples spread evenly.
+_GOLDEN = 0x9E3779B97F4A7C15
 
 
 class Rules(NamedTuple):
@@ -83,11 +85,15 @@ class Shards:
         return -evictions % self.rules.evict_block + drops * self.rules.drop_block
 
     def shares(self, n: int) -> Iterator[tuple[int, int]]:
-        """Each shard and its part of `n` rows, in proportion to its length."""
+        """Each shard and its part of `n` rows, in proportion to its length.
+
+        The rounding moves on as rows are dropped, so that many small calls keep to that too.
+        """
         total, seen, given = len(self), 0, 0
+        rounding = sum(self.first) * _GOLDEN % 2**64 * total >> 64
         for shard in range(self.count if total else 0):
             seen += len(self.ids(shard))
-            due = seen * min(n, total) // total
+            due = (seen * min(n, total) + rounding) // total
             yield shard, due - given
             given = due
 

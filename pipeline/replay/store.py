@@ -62,8 +62,9 @@ class Store:
         self.tree = SumTree(capacity, priority, memory) if priority else None
         self.schema: Schema | None = None
         self.frame_stack: int | None = None
-        #: By the key of a part that may be continued: its shard, and each environment's last id.
-        self._open: OrderedDict[Hashable, tuple[int, np.ndarray]] = OrderedDict()
+        #: By the key of a part that may be continued: its shard, the shard's end after it, and
+        #: each environment's last id.
+        self._open: OrderedDict[Hashable, tuple[int, int, np.ndarray]] = OrderedDict()
 
     def refresh(self) -> None:
         """Catches up with other processes, and mends what a kill or an interrupt left half done."""
@@ -110,7 +111,7 @@ class Store:
     def add(self, shard: int, part: Part, priorities: np.ndarray | None) -> range:
         """Appends a part whose schema has been admitted."""
         shards, columns, width = self.shards, part.columns, part.cut.shape[1]
-        earlier_shard, last = self._open.pop(part.follows, (-1, _NO_IDS))
+        earlier_shard, _, last = self._open.pop(part.follows, (-1, 0, _NO_IDS))
         if earlier_shard != shard or len(last) != width:
             last = np.empty(width, np.int64)
             last.fill(-1)
@@ -131,9 +132,8 @@ class Store:
         ids = self._commit(shard, part.steps)
 
         if part.key is not None:
-            self._open[part.key] = shard, last
-            if len(self._open) > _MAX_OPEN_PARTS:
-                self._open.popitem(last=False)
+            self._open[part.key] = shard, start + part.steps, last
+            self._forget_old_parts()
         if shards.in_blocks:
             added = range(start, start + part.steps)
             self.drop_oldest(shard, shards.surplus(added, shards.first[shard] - first))
@@ -192,6 +192,14 @@ class Store:
         self.shards.end[shard] = start + count
         self._cells[_DIRTY] = 0
         return named(shard, start, start + count)
+
+    def _forget_old_parts(self) -> None:
+        """Those whose rows have all been evicted, and any past the limit."""
+        while self._open:
+            shard, end, _ = next(iter(self._open.values()))
+            if end > self.shards.first[shard] and len(self._open) <= _MAX_OPEN_PARTS:
+                return
+            self._open.popitem(last=False)
 
     def _check_first(self, schema: Schema, frame_stack: int | None) -> None:
         for name, *_ in schema:

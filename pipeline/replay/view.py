@@ -7,13 +7,12 @@ import torch
 
 from pipeline.data.batches import Batch
 from pipeline.data.checks import number, whole
+from pipeline.data.part import VALID
 from pipeline.data.schema import Columns
-from pipeline.data.tensors import CPU
 from pipeline.data.transfer import upload_columns
 from pipeline.data.tree import unflatten
 from pipeline.replay import walk
 from pipeline.replay.store import Store
-from pipeline.replay.tables import Tensors
 
 _MAX_STEPS = 2**20
 
@@ -37,8 +36,18 @@ class View:
         """Of the columns that it adds."""
         return ["id", "discount"] + ["weight"] * weighted + ["mask", "anchor"] * bool(self.window)
 
+    def names(self, store: Store) -> list[str]:
+        """Of all the columns that it gives."""
+        stored = (str(path[0]) for path in store.schema or () if path != VALID)
+        return list(dict.fromkeys([*stored, "next_obs", *self.own_names(bool(store.priority))]))
+
     def read(
-        self, store: Store, ids: np.ndarray, weights: np.ndarray | None, target: torch.device
+        self,
+        store: Store,
+        ids: np.ndarray,
+        weights: np.ndarray | None,
+        target: torch.device,
+        columns: list[str] | None,
     ) -> Batch:
         """The bulk columns are gathered for `target`, and the small ones computed on the host."""
         computed: Columns = {("id",): ids}
@@ -69,14 +78,10 @@ class View:
             reads.append((plan[n : 2 * n], shape, names["next_state"]))
         if weights is not None:
             computed[("weight",)] = weights
-        return _deliver(store.table.gather(reads, target), computed, target)
-
-
-def _deliver(gathered: Tensors, computed: Columns, target: torch.device) -> Batch:
-    if target == CPU:
-        for path, array in computed.items():
-            gathered[path] = torch.from_numpy(array)
-    else:
-        gathered |= upload_columns(computed, target)
-    batch: Batch = unflatten(gathered)
-    return batch
+        if columns is not None:
+            computed = {path: array for path, array in computed.items() if path[0] in columns}
+            reads = [(*read[:2], [x for x in read[2] if x[1][0] in columns]) for read in reads]
+        batch: Batch = unflatten(
+            store.table.gather(reads, target) | upload_columns(computed, target)
+        )
+        return batch

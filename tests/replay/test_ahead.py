@@ -47,6 +47,24 @@ def test_samples_are_those_of_drawing_one_at_a_time(pool, window, device, tmp_pa
     assert drawn_ahead > 100
 
 
+@pytest.mark.parametrize("options", [{}, {"window": (1, 2), "priority": pl.Prioritized()}])
+def test_chosen_columns_are_those_of_a_whole_sample(options, device):
+    rng = random.Random(0)
+    chunk = Source(rng, 3, count()).chunk()[0]
+    whole, partial = buffers = [pl.ReplayBuffer(40, device, **options) for _ in range(2)]
+    for buffer in buffers:
+        buffer.add(chunk)
+    names = list(whole.all())
+    for _ in range(30):
+        columns = rng.sample(names, rng.randint(1, 3))
+        assert_same(partial.all(columns=columns), {name: whole.all()[name] for name in columns})
+        for _ in range(rng.randrange(8)):
+            batch = whole.sample(32)
+            assert_same(partial.sample(32, columns=columns), {x: batch[x] for x in columns})
+        with pytest.raises(KeyError, match="A sample has no column 'valid'"):
+            partial.sample(32, columns=["valid"])
+
+
 def test_single_steps_are_placed_as_if_nothing_had_been_drawn_ahead():
     pools = [pl.Pool(1000, shards=4, placement="balanced") for _ in range(2)]
     pools[1]._ahead = None

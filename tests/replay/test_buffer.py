@@ -37,6 +37,13 @@ def test_n_step_at_an_end(end, discounts, device):
     assert buffer.all()["discount"].tolist() == discounts
 
 
+def test_chunks_that_nothing_continues_are_forgotten_with_their_rows():
+    buffer = pl.ReplayBuffer(10)
+    for _ in range(100):
+        buffer.add(episode([1, 1]))
+    assert len(buffer._store._open) == 5
+
+
 def test_n_step_never_crosses_environments():
     buffer, chunk, zeros = pl.ReplayBuffer(99, gamma=0.5, n_step=3), None, np.zeros((2, 2))
     same = dict.fromkeys(["obs", "next_obs", "action", "terminated", "truncated"], zeros)

@@ -33,6 +33,17 @@ def test_a_fast_worker_cannot_evict_a_slow_ones_rows(device):
     assert len(pool) == len(pool.all()["obs"]) == 0
 
 
+@pytest.mark.parametrize("n", [1, 2, 5, 400])
+def test_small_drops_add_up_to_each_shards_share(n):
+    pool = pl.Pool(4000, shards=4)
+    for worker, rows in enumerate([80, 160, 160, 400]):
+        pool.add(by(worker, [worker] * rows))
+    for _ in range(400 // n):
+        pool.drop_oldest(n)
+    left = pool.all()["reward"].long().bincount().tolist()
+    assert len(pool) == 400 and left == pytest.approx([40, 80, 80, 200], abs=4)
+
+
 def test_draws_follow_the_mass_and_weights_are_normalized_over_all_shards(tmp_path):
     pool = pl.Pool(12, shards=4, priority=pl.Prioritized(alpha=1, beta=1, eps=0))
     pool.update_priorities([*pool.add(by(0, [0, 1])), *pool.add(by(2, [2]))], [1, 2, 5])
@@ -77,9 +88,7 @@ def test_each_shard_matches_a_model_of_its_own(place, tmp_path):
                 shards, batch["id"] = batch["id"] >> 48, batch["id"] % 2**48
                 for i, model in enumerate(models):
                     (own,) = (shards == i).nonzero(as_tuple=True)
-                    model.compare(
-                        unflatten({k: Rows(x).select(own) for k, x in flatten(batch).items()})
-                    )
+                    model.compare(unflatten(Rows(flatten(batch)).select(own)))
 
 
 def test_stray_ids_are_explained():
