@@ -1,6 +1,8 @@
 """Sharing an evaluation out among the workers."""
 
 import importlib.util
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,19 +44,23 @@ class Evaluation:
         self._running: dict[Open, int] = {}
         self._parts: dict[int, Part] = {}
 
-    def run(self) -> list[list[Part]]:
-        """Each policy's parts. It also writes each policy's film, if there are any."""
-        parts = self._session.wait(Wait(self._advance, self._awaited))
-        played = [parts[i : i + len(self._shares)] for i in range(0, len(parts), len(self._shares))]
-        for path, (filmed, *_) in zip(self._films, played, strict=False):
-            path.write_bytes(filmed.columns.pop(VIDEO).tobytes())
-        return played
+    def run(self) -> Iterator[list[Part]]:
+        """Each policy's parts in turn, so that a population's rows are not all held at once.
+
+        It also writes each policy's film, if there are any.
+        """
+        for policy, first in enumerate(range(0, len(self._jobs), len(self._shares))):
+            numbers = range(first, first + len(self._shares))
+            parts = self._session.wait(Wait(partial(self._advance, numbers), self._awaited))
+            if self._films:
+                self._films[policy].write_bytes(parts[0].columns.pop(VIDEO).tobytes())
+            yield parts
 
     def _awaited(self) -> list[int]:
         busy = [entry.ticket.worker for entry in self._running]
         return busy or list(range(self._session.spec.workers))
 
-    def _advance(self) -> list[Part] | None:
+    def _advance(self, wanted: range) -> list[Part] | None:
         session, tickets = self._session, self._session.tickets
         for worker in range(tickets.workers):
             entry = tickets.head(worker, "evaluate")
@@ -73,9 +79,9 @@ class Evaluation:
                 entry = tickets.issue(worker, snapshot, self._seed, job)
                 self._running[entry] = number
                 session.send(entry)
-        if len(self._parts) < len(self._jobs):
-            return None
-        return [self._parts[number] for number in range(len(self._jobs))]
+        if all(number in self._parts for number in wanted):
+            return list(map(self._parts.pop, wanted))
+        return None
 
     def _file(self, number: int, part: Part | None) -> None:
         if part is None:

@@ -19,7 +19,7 @@ from pipeline.wire.messages import Report
 
 _RECENT_EPISODES = 100
 _REPORT_SECONDS = 0.5
-_UNREPORTED = ("records", "ids", "episodes_per_second", "in_flight", "worker_pids")
+_UNREPORTED = ("_rows", "ids", "episodes_per_second", "in_flight", "worker_pids")
 
 
 class Feed:

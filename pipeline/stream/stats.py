@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,6 @@ class Stats:
         episodes: Finished episodes. Each agent's counts as one.
         mean_return: Over `records`, in raw rewards. NaN if there are none.
         mean_length: Over `records`.
-        records: The last 100 episodes; from `collect` and `evaluate`, all of theirs.
         ids: The rows added to a buffer.
         steps_per_second: From the start of the first chunk until now.
         episodes_per_second: Over the same time.
@@ -37,7 +37,6 @@ class Stats:
     episodes: int
     mean_return: float
     mean_length: float
-    records: tuple[Episode, ...] = field(repr=False)
     ids: Sequence[int] = field(repr=False)
     steps_per_second: float
     episodes_per_second: float
@@ -46,6 +45,12 @@ class Stats:
     in_flight: int
     bottleneck: str | None
     worker_pids: list[int | None]
+    _rows: np.ndarray = field(repr=False, compare=False)
+
+    @cached_property
+    def records(self) -> tuple[Episode, ...]:
+        """The last 100 episodes; from `collect` and `evaluate`, all of theirs."""
+        return records(self._rows)
 
 
 class Tally:
@@ -86,4 +91,4 @@ class Tally:
         rows = np.concatenate([np.zeros((0, 4)), *self._rows])
         rows = rows[len(rows) - int(min(len(rows), self._recent)) :]
         total, length = rows[:, :2].mean(axis=0).tolist() if len(rows) else (math.nan, math.nan)
-        return {"mean_return": total, "mean_length": length, "records": records(rows)}
+        return {"mean_return": total, "mean_length": length, "_rows": rows}

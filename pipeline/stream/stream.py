@@ -36,7 +36,7 @@ class Buffer(Protocol):
     capacity: int
 
     def add(self, chunk: Chunk) -> Sequence[int]: ...
-    def sample(self, n: int) -> Batch: ...
+    def sample(self, n: int, *, columns: Sequence[str] | None = ...) -> Batch: ...
     def __len__(self) -> int: ...
 
 
@@ -133,14 +133,16 @@ class Stream:
         batch_size: int,
         samples_per_insert: float = 1,
         min_size: int | None = None,
+        columns: Sequence[str] | None = None,
     ) -> Iterator[Batch]:
-        """Feeds `buffer` and yields samples of it.
+        """Feeds `buffer` and yields samples of it, with all its columns or only these.
 
         Once the buffer has `min_size` rows (by default, one batch), exactly `samples_per_insert`
         rows are drawn for each further row added, also across calls.
         """
         batch_size = whole("batch_size", batch_size, 1)
         positive("samples_per_insert", samples_per_insert)
+        options = {} if columns is None else {"columns": columns}
         ratio = Fraction(str(samples_per_insert))
         least = min(batch_size, buffer.capacity)
         if min_size is not None:
@@ -156,7 +158,7 @@ class Stream:
             while True:
                 while not missing and debt.rows >= batch_size:
                     debt.rows -= batch_size
-                    yield buffer.sample(batch_size)
+                    yield buffer.sample(batch_size, **options)
                 if self._feed.ended:
                     if missing:
                         log.warning("The stream ended %d rows short of min_size.", missing)
@@ -262,14 +264,13 @@ class Stream:
         evaluation = Evaluation(self._session, snapshots, episodes, seed, into is not None, films)
         started, results = time.perf_counter(), []
         with self._feed.paused():
-            played = evaluation.run()
-        for parts in played:
-            tally = Tally(started=started)
-            for part in parts:
-                tally.add(part.steps, evaluated_episodes(part))
-            if into is not None:
-                tally.ids = into.add(Chunk(parts, worker=None))
-            results.append(self._feed.stats(tally))
+            for parts in evaluation.run():
+                tally = Tally(started=started)
+                for part in parts:
+                    tally.add(part.steps, evaluated_episodes(part))
+                if into is not None:
+                    tally.ids = into.add(Chunk(parts, worker=None))
+                results.append(self._feed.stats(tally))
         return results if many else results[0]
 
     def _snapshot(self, version: int, policy: Any, settings: dict[str, Any]) -> Snapshot:

@@ -54,6 +54,22 @@ def test_a_population_fills_one_buffer_with_fresh_whole_episodes():
     assert len(rows["obs"][:, LIFE].unique()) == 2 + 4 + 4  # a population meets the same episodes
 
 
+def test_a_policys_rows_enter_the_buffer_before_the_last_policy_has_played(tmp_path):
+    def note(env):
+        if env.total == 0:
+            (tmp_path / str(len(list(tmp_path.iterdir())))).touch()
+
+    class Watching(pl.ReplayBuffer):
+        def add(self, chunk):
+            begun.append(len(list(tmp_path.iterdir())))
+            return super().add(chunk)
+
+    begun = []
+    with pl.Pipeline(lambda: Counter(3, note), Stamp(), workers=1) as pipe:
+        pipe.evaluate([Stamp()] * 6, episodes=1, into=Watching(99))
+    assert len(begun) == 6 and all(count <= i + 2 for i, count in enumerate(begun))
+
+
 def test_a_long_episode_costs_the_other_environments_no_steps_and_no_rows():
     def make():
         length = 3 if pl.context().env_index else 128

@@ -118,6 +118,23 @@ def test_settings_stay_in_force_and_reach_whoever_takes_them(vector, caplog):
         assert "'levle' has no effect" in caplog.text
 
 
+def test_environments_are_not_configured_again_for_a_setting_of_the_policy():
+    class Counting(Level):
+        calls = 0
+
+        def configure(self, level):
+            self.calls += 1
+            super().configure(level * self.calls)
+
+    with pl.Pipeline(Counting, Offset(), workers=1, prefetch=0, **SMALL) as pipe:
+        for level, offset, reward in [(1, 0, 1), (1, 1, 1), (1, 2, 1), (5, 2, 10)]:
+            pipe.publish(level=level, offset=offset)
+            rows = next(pipe).transitions()
+            assert (rows["reward"] == reward).all() and (rows["action"] == offset).all()
+        batch = next(pipe.batches(pl.ReplayBuffer(9), 2, columns=["reward"]))
+        assert batch.keys() == {"reward"}
+
+
 def test_batches_draw_exactly_the_asked_rows_per_row_added():
     with pl.Pipeline(Counter, total_steps=160, **SMALL) as pipe:
         with pytest.raises(ValueError, match="min_size is 11, but the buffer's capacity is 10"):

@@ -68,8 +68,9 @@ class Envs(ABC):
         """Stops stepping an environment. The policy goes on seeing its part of `obs`."""
 
     def configure(self, settings: Settings) -> None:
-        """Passes settings on, unless they are the same as last time."""
-        if settings != self._settings:
+        """Passes settings on, if one is new or if one that is taken has changed."""
+        old = self._settings
+        if settings.keys() - old.keys() or any(settings[x] != old[x] for x in self.configured):
             with self.pulse:
                 self.configured, self._settings = self._configure(settings), settings
 
