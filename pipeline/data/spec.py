@@ -127,10 +127,14 @@ def owner(policy: Any) -> Any:
     return policy.__self__ if inspect.ismethod(policy) else policy
 
 
+def state_of(policy: Any) -> dict[str, Any]:
+    return policy.state_dict() if hasattr(policy, "state_dict") else {}
+
+
 def describe_weights(policy: Any) -> dict[str, str]:
     """The dtype and shape of each tensor in a policy's `state_dict`, if it has one."""
     described = {}
-    for name, tensor in (policy.state_dict() if hasattr(policy, "state_dict") else {}).items():
+    for name, tensor in state_of(policy).items():
         if not hasattr(tensor, "detach"):
             raise TypeError(
                 f"The policy's state_dict has {name!r}, which is not a tensor. "

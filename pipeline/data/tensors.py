@@ -1,4 +1,4 @@
-"""torch's names for dtypes and devices."""
+"""torch's names for dtypes and devices, and its tensors as bytes."""
 
 import numpy as np
 import torch
@@ -18,3 +18,8 @@ def usable_device(device: str | torch.device) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"torch cannot use {device!r}: {str(error).splitlines()[0]}") from None
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    row = tensor.ravel()  # which leaves a single element its stride, and `view` would refuse that
+    return row.as_strided(row.shape, (1,)).view(torch.uint8)

@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from pipeline.data.spec import Spec
+from pipeline.data.spec import Spec, owner
 
 log = logging.getLogger("pipeline")
 
@@ -86,17 +86,23 @@ class Parcel:
 
 
 def _imported_networks(spec: Spec) -> dict[tuple[str, str], Any]:
-    """By module and name, those that the code names. Importing it again would make new ones."""
+    """By module and name, those that the code names or that are parts of the policy.
+
+    Importing the module again would make new ones.
+    """
     from torch.nn import Module
 
-    from pipeline.policy.references import named_by, used_by
+    from pipeline.policy.references import named_by, networks_in, used_by, users_globals
 
     functions = (x for x in used_by(spec.policy, *spec.enrichments) if type(x) is FunctionType)
+    named = [each for f in functions for each in named_by(f) if issubclass(type(each[2]), Module)]
+    policies = networks_in([owner(spec.policy)])
+    parts = {id(x) for net in policies for x in (*net.modules(), *net.parameters(), *net.buffers())}
+    named += [each for each in users_globals() if id(each[2]) in parts]
     return {
         (scope["__name__"], name): value
-        for function in functions
-        for scope, name, value in named_by(function)
-        if issubclass(type(value), Module) and scope.get("__name__", "__main__") != "__main__"
+        for scope, name, value in named
+        if scope.get("__name__", "__main__") != "__main__"
     }
 
 

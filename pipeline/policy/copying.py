@@ -1,12 +1,15 @@
 """Copies of a spec's policy and enrichments, for a process that runs one of them at a time.
 
-`copy.deepcopy` shares functions. A hook, a lambda or a method that names a global variable would
-thus go on using the original, which no published weights or settings ever reach. So every variable
-outside the policy that points into it is made to point into whichever copy is in use.
+`copy.deepcopy` shares functions and classes. A hook, a lambda or a method that names a global
+variable thus goes on using the original. So the copies share their weights with it, and any way to
+them finds those that were loaded last. For settings and the rest, every variable outside the policy
+that is found to point into it is made to point into whichever copy is in use.
 """
 
 import copy
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from types import MethodType
 from typing import Any, NamedTuple
@@ -14,12 +17,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from pipeline.data.spec import Spec, owner
-from pipeline.policy.references import Variable, assign, networks_in, used_by, variables
+from pipeline.data.spec import Spec, owner, state_of
+from pipeline.policy.references import (
+    Variable,
+    assign,
+    fingerprints,
+    is_plain_tensor,
+    networks_of,
+    used_by,
+    variables,
+)
 
 #: As `copy.deepcopy` keeps it: the copies, by their originals' ids.
 Memo = dict[int, Any]
-_PLAIN = (torch.Tensor, nn.Parameter)
 
 
 class Copy(NamedTuple):
@@ -42,7 +52,11 @@ class Original:
         self._pointers: list[Variable] | None = None
 
     def copy(self) -> Copy:
-        memo, copies = self._awkward_tensors(), []
+        memo: Memo = {id(x): x for x in self._weights}
+        for x in self._tensors:
+            if not x.is_leaf and id(x) not in memo:  # which torch would refuse to copy
+                memo[id(x)] = x.detach().clone()
+        copies: list[Any] = []
         for code in self._code:
             finished = len(memo)
             try:
@@ -57,31 +71,59 @@ class Original:
             outside = (x for x in self._used if id(x) not in memo)
             self._pointers = [v for x in outside for v in variables(x) if _points(v[2], memo)]
         pointers = [(holder, key, copy.deepcopy(x, memo)) for holder, key, x in self._pointers]
-        return Copy(copies[0], copies[1:], [memo.get(id(x), x) for x in self._networks], pointers)
+        networks = [memo.get(id(x), x) for x in self._networks]
+        for network in networks:
+            _prepare(network, self.spec.policy_device)
+        return Copy(copies[0], copies[1:], networks, pointers)
+
+    @contextmanager
+    def weights_kept(self) -> Iterator[None]:
+        """Puts the shared weights back after the block, whatever another copy has done to them."""
+        before = [x.data for x in self._weights]
+        storages = {_memory(x): x.untyped_storage() for x in before}.values()
+        saved = [storage.clone() for storage in storages]
+        try:
+            yield
+        finally:
+            for storage, values in zip(storages, saved, strict=True):
+                storage.copy_(values)
+            for x, data in zip(self._weights, before, strict=True):
+                x.data = data
+
+    @cached_property
+    def fingerprints(self) -> set[int]:
+        return fingerprints(self._networks)
 
     @cached_property
     def _networks(self) -> list[nn.Module]:
-        policy = owner(self.spec.policy)
-        return list(networks_in([policy])) or list(networks_in(used_by(policy)))
+        return networks_of(self.spec.policy)
 
-    def _awkward_tensors(self) -> Memo:
-        """Copies of those that torch would refuse to copy, or would part from views of them."""
-        held = (x for net in self._networks for each in net.modules() for x in vars(each).values())
-        memo = {id(x): x.detach().clone() for x in held if torch.is_tensor(x) and not x.is_leaf}
-        for x in self._viewed:
-            twin = copy.deepcopy(x.detach(), memo)
-            memo[id(x)] = nn.Parameter(twin, x.requires_grad) if type(x) is nn.Parameter else twin
-        return memo
+    @property
+    def _tensors(self) -> list[torch.Tensor]:
+        own = (x for net in self._networks for x in (*net.parameters(), *net.buffers()))
+        return list({id(x): x for x in (*self._used, *own) if is_plain_tensor(x)}.values())
 
     @cached_property
-    def _viewed(self) -> list[torch.Tensor]:
-        """The weights that share their memory with other tensors, and those tensors."""
-        tensors = [x for x in self._used if type(x) in _PLAIN and x.layout is torch.strided]
-        networks = networks_in([owner(self.spec.policy)])
-        weights = {id(x) for net in networks for x in (*net.parameters(), *net.buffers())}
-        theirs = {_memory(x) for x in tensors if id(x) in weights}
-        shared = theirs & {_memory(x) for x in tensors if id(x) not in weights}
-        return [x for x in tensors if _memory(x) in shared]
+    def _weights(self) -> list[torch.Tensor]:
+        """The tensors that are published, and views of them, made ready for acting."""
+        if threading.current_thread() is not threading.main_thread():
+            return []  # the learner may be training these very ones
+        for network in self._networks:
+            _prepare(network, self.spec.policy_device)
+        state = state_of(owner(self.spec.policy))
+        published = set(map(_memory, filter(is_plain_tensor, state.values())))
+        weights = [x for x in self._tensors if _memory(x) in published]
+        memo: Memo = {}
+        for x in weights:  # multiprocessing passes tensors in memory that it shares with the sender
+            x.data = copy.deepcopy(x.detach(), memo)
+        return weights
+
+
+@torch.no_grad()  # a recurrent layer computes its parametrized weights anew
+def _prepare(network: nn.Module, device: str) -> None:
+    if not any(x.is_meta for x in network.parameters()):  # a template for `functional_call`
+        network.to(device)
+    network.eval()
 
 
 def _memory(tensor: torch.Tensor) -> int:

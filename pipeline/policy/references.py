@@ -3,21 +3,26 @@
 import dis
 import gc
 import sys
+import zlib
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 
 from pipeline.data.spec import owner
+from pipeline.data.tensors import bytes_of
 
 #: What holds it, its key or attribute there, and its value.
 Variable = tuple[Any, Any, Any]
 _CONTAINERS = (list, dict, OrderedDict)
 #: With more entries, one of these holds data and not layers, and would take seconds to go through.
 _TABLES, _MOST_ENTRIES = (list, dict, tuple, set, deque), 4096
+_MOST_OBJECTS = 2**16  # for the same reason, as data can be nested
 
 
 def used_by(*code: Any) -> Iterator[Any]:
@@ -25,7 +30,25 @@ def used_by(*code: Any) -> Iterator[Any]:
     owners = list(map(owner, code))
     layers = [layer for network in networks_in(owners) for layer in network.modules()]
     classes = dict.fromkeys(base for x in (*owners, *layers) for base in type(x).__mro__)
-    return reachable(*code, *(member for kind in classes for member in vars(kind).values()))
+    members = (member for kind in classes for member in vars(kind).values())
+    return islice(reachable(*code, *members), _MOST_OBJECTS)
+
+
+def networks_of(policy: Any) -> list[nn.Module]:
+    """Those that it uses, without their layers."""
+    found = list(networks_in([owner(policy), *used_by(policy)]))
+    layers = {id(layer) for network in found for layer in network.children()} - {id(owner(policy))}
+    return list({id(x): x for x in found if id(x) not in layers}.values())
+
+
+def fingerprints(networks: Iterable[nn.Module]) -> set[int]:
+    """A checksum of each of their weights."""
+    weights = (x for net in networks for x in net.state_dict().values() if is_plain_tensor(x))
+    return {zlib.crc32(bytes_of(x).numpy(force=True).data) for x in weights}
+
+
+def is_plain_tensor(x: Any) -> bool:
+    return type(x) in (torch.Tensor, nn.Parameter) and x.layout is torch.strided and not x.is_meta
 
 
 def reachable(*roots: Any) -> Iterator[Any]:
@@ -73,9 +96,16 @@ def assign(holder: Any, key: Any, value: Any) -> None:
 
 def named_by(function: FunctionType) -> Iterator[Variable]:
     """Its global variables. Those of a library lead to all the library, and hardly to a policy."""
-    if not _is_installed(function):
+    if not _is_installed(function.__globals__):
         for name in dict.fromkeys(_global_names(function.__code__)):
             yield function.__globals__, name, function.__globals__.get(name)
+
+
+def users_globals() -> Iterator[Variable]:
+    """The variables of all imported modules that are not libraries."""
+    for scope in map(_attributes, list(sys.modules.values())):
+        if not _is_installed(scope):
+            yield from ((scope, name, value) for name, value in list(scope.items()))
 
 
 def _is_beyond(x: Any) -> bool:
@@ -101,7 +131,7 @@ def _attributes(x: Any) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
-def _is_installed(function: FunctionType) -> bool:
-    package = str(function.__globals__.get("__name__")).partition(".")[0]
+def _is_installed(scope: dict[str, Any]) -> bool:
+    package = str(scope.get("__name__")).partition(".")[0]
     known = package == "pipeline" or package in sys.stdlib_module_names
-    return known or "-packages/" in function.__code__.co_filename
+    return known or "-packages/" in str(scope.get("__file__"))

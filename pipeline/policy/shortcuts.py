@@ -30,7 +30,7 @@ def add_shortcuts(network: nn.Module, owner: object) -> None:
     for layer in network.modules():
         if type(layer) in (Linear, Sequential):
             layer._compiled_call_impl = partial(_shortcut, layer)
-            # That is a cycle, which would keep the weights until the next full collection.
+            # That is a cycle, which would keep the copy until the next full collection.
             weakref.finalize(owner, setattr, layer, "_compiled_call_impl", None)
             unscripted = getattr(layer, "__jit_ignored_attributes__", [])
             vars(layer)["__jit_ignored_attributes__"] = [*unscripted, "_compiled_call_impl"]

@@ -52,17 +52,19 @@ class UserCode:
 
     def policy(self) -> LoadedPolicy:
         """The long-lived copy of the policy, at the version last received."""
-        if self._loaded is None:
-            self._loaded = self.fresh_policy()
+        # An enricher may go back to a version that lacks a setting, which `configure` cannot undo.
+        if self._loaded is None or not self._loaded.configured <= self.settings.keys():
+            self._loaded = self._fresh_policy()
         self._loaded.use()
         if self._loaded.version != self.version:
             self._loaded.load(self.version, self._tensors, self.settings)
         return self._loaded
 
-    def fresh_policy(self) -> LoadedPolicy:
-        loaded = LoadedPolicy(self._original)
-        loaded.load(self.version, self._tensors, self.settings)
-        return loaded
+    @contextmanager
+    def passing_policy(self) -> Iterator[LoadedPolicy]:
+        """A fresh copy, which leaves the long-lived one as it was."""
+        with self._original.weights_kept():
+            yield self._fresh_policy()
 
     def forget_policy(self) -> None:
         self._loaded = None
@@ -91,6 +93,11 @@ class UserCode:
                 return Outcome(None, restarts, f"{report}\nmax_restarts is {spec.max_restarts}.")
             cells[RESTARTS] += 1
             restarts += (report if len(restarts) < _FULL_REPORTS else report[:100],)
+
+    def _fresh_policy(self) -> LoadedPolicy:
+        loaded = LoadedPolicy(self._original)
+        loaded.load(self.version, self._tensors, self.settings)
+        return loaded
 
     def _describe(self, worker: int, error: Exception) -> str:
         where = f"worker {worker}"

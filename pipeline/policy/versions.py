@@ -7,22 +7,29 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
 from pipeline.data.blocks import BYTE, empty
 from pipeline.data.schema import differences
-from pipeline.data.spec import Spec, describe_weights, owner
+from pipeline.data.spec import Spec, describe_weights, owner, state_of
+from pipeline.data.tensors import bytes_of
 from pipeline.policy.copying import Original
-from pipeline.policy.references import networks_in, reachable, used_by
+from pipeline.policy.references import fingerprints, is_plain_tensor, networks_of, used_by
 from pipeline.policy.shortcuts import add_shortcuts
 
 Settings = dict[str, Any]
+_UNSENT = (
+    "The policy uses a network that is in no state_dict of its own, so those weights cannot be "
+    "sent. Make the policy itself an nn.Module, with the network as a layer."
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     version: int
-    #: The bytes of every tensor in the `state_dict`, by sorted name.
+    #: The bytes of every tensor in the `state_dict`, by sorted name. If there are none, the int64
+    #: fingerprints of any weights that the policy uses all the same.
     tensors: torch.Tensor
     settings: Settings
 
@@ -31,12 +38,13 @@ class Snapshotter:
     """Copies the weights of policies that are built like the spec's."""
 
     def __init__(self, spec: Spec) -> None:
-        self._policy = _uncompiled(spec.policy)
+        self._policy, self._enrichments = _uncompiled(spec.policy), spec.enrichments
         self._described = describe_weights(self._policy)
-        self._kinds = {name: (x.dtype, x.shape) for name, x in _state(self._policy).items()}
+        self._kinds = {name: (x.dtype, x.shape) for name, x in state_of(self._policy).items()}
 
     def first(self) -> Snapshot:
-        return Snapshot(0, _flatten(_state(self._policy)), {})
+        marks = {"": torch.tensor(sorted(self._unsent_weights), dtype=torch.int64, device="cpu")}
+        return Snapshot(0, _flatten(state_of(self._policy) or marks), {})
 
     def copy(self, policy: Any, same_code: bool = False) -> torch.Tensor:
         """The copy stays on the policy's device, so a version that is never sent costs no sync."""
@@ -49,56 +57,53 @@ class Snapshotter:
                 f"Only weights and settings are sent to workers, never code, so this "
                 f"{type(policy).__name__} cannot stand in for the run's own {expected}."
             )
-        if not self._kinds and self._uses_weights:
-            raise TypeError(
-                "The policy uses a network that is in no state_dict of its own, so those weights "
-                "cannot be sent. Make the policy itself an nn.Module, with the network as a layer."
-            )
-        state = _state(policy)
+        if self._unsent_weights:
+            raise TypeError(_UNSENT)
+        state = state_of(policy)
         if {name: (x.dtype, x.shape) for name, x in state.items()} != self._kinds:
             different = differences(describe_weights(policy), self._described, "the run's policy")
             raise ValueError(f"These weights do not fit: {different}.")
         return _flatten(state)
 
     @cached_property
-    def _uses_weights(self) -> bool:
-        return any(network.state_dict() for network in networks_in(used_by(self._policy)))
+    def _unsent_weights(self) -> set[int]:
+        """If the policy has no weights of its own, the fingerprints of those that it uses."""
+        return set() if self._kinds else fingerprints(networks_of(self._policy))
 
     def unsent(self, with_settings: bool) -> str | None:
         """What a user who publishes the policy may believe to be sent, though it is not."""
         if not hasattr(self._policy, "state_dict"):
             return None if with_settings else "The policy has no state_dict, so it stays as it was"
-        sent = {x.data_ptr() for x in _state(self._policy).values()}
-        for x in reachable(self._policy):
-            trainable = issubclass(type(x), torch.Tensor) and x.requires_grad and x.is_leaf
-            if trainable and x.data_ptr() not in sent:
+        sent = {x.data_ptr() for x in state_of(self._policy).values()}
+        for x in filter(is_plain_tensor, used_by(self._policy, *self._enrichments)):
+            if x.requires_grad and x.is_leaf and x.data_ptr() not in sent:
                 return (
-                    f"The policy has a trainable tensor of shape {list(x.shape)} outside its "
-                    "state_dict, such as a layer in a plain list. That stays as it was"
+                    f"The policy or an enricher uses a trainable tensor of shape {list(x.shape)} "
+                    "outside the policy's state_dict, such as a layer in a plain list or a global "
+                    "network. That stays as it was"
                 )
         return None
 
 
 class LoadedPolicy:
-    """A private copy of the spec's policy and enrichments, in eval mode, at one version.
+    """A copy of the spec's policy and enrichments, in eval mode, at one version.
 
-    Call `use` when coming back to it from another copy.
+    Use another copy only under `Original.weights_kept`, and call `use` when coming back from it.
     """
 
     def __init__(self, original: Original) -> None:
-        self.spec, self.version = original.spec, 0
+        self.spec, self.version, self._original = original.spec, 0, original
         self.device, made = torch.device(self.spec.policy_device), original.copy()
         self.call, self.enrichments, self.use = made.policy, made.enrichments, made.use
         self.policy = owner(self.call)
         self.configured: set[str] = set()
         self.use()
         for network in made.networks:
-            network.to(self.device).eval()
             add_shortcuts(network, self)
 
     @torch.inference_mode()  # the policy may have replaced its buffers while acting
     def load(self, version: int, tensors: torch.Tensor, settings: Settings) -> None:
-        if state := _state(self.policy):
+        if state := state_of(self.policy):
             names = sorted(state)
             pieces = tensors.split([state[name].nbytes for name in names])
             for name, piece in zip(names, pieces, strict=True):
@@ -106,6 +111,10 @@ class LoadedPolicy:
                 aligned = piece.clone() if piece.storage_offset() % like.itemsize else piece
                 state[name] = aligned.view(like.dtype).view(like.shape)
             self.policy.load_state_dict(state)
+        elif len(tensors):
+            theirs = tensors.numpy().view(np.int64).tolist()
+            if not self._original.fingerprints.issubset(theirs):
+                raise ValueError(f"This process has other weights than the learner. {_UNSENT}")
         self.configure(settings)
         self.version = version
 
@@ -130,14 +139,8 @@ def taken_by(method: Callable[..., Any], settings: Settings) -> Settings:
     return {name: value for name, value in settings.items() if name in parameters}
 
 
-def _state(policy: Any) -> dict[str, torch.Tensor]:
-    return policy.state_dict() if hasattr(policy, "state_dict") else {}
-
-
 def _flatten(state: dict[str, torch.Tensor]) -> torch.Tensor:
-    # `ravel` leaves a single element its stride, which `view` would refuse.
-    rows = [state[name].ravel() for name in sorted(state)]
-    pieces = [row.as_strided(row.shape, (1,)).view(torch.uint8) for row in rows]
+    pieces = [bytes_of(state[name]) for name in sorted(state)]
     if all(piece.is_cpu for piece in pieces):
         flat = torch.from_numpy(empty((sum(piece.nbytes for piece in pieces),), BYTE))
         return torch.cat(pieces, out=flat) if pieces else flat

@@ -38,7 +38,7 @@ def evaluate(
     with ExitStack() as stack:
         (own,) = seeds(seed, Use.EVALUATING, job.worker)
         stack.enter_context(own_random_state(own, torch.device(spec.policy_device)))
-        loaded = code.fresh_policy()
+        loaded = stack.enter_context(code.passing_policy())
         count = min(job.episodes, spec.envs_per_worker)
         envs = stack.enter_context(open_envs(spec, count, code.pulse, render=bool(job.video)))
         envs.configure(code.settings)

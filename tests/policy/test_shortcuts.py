@@ -98,6 +98,6 @@ def test_a_workers_copy_has_shortcuts_and_is_freed_as_soon_as_it_is_dropped():
     spec = pl.Spec("CartPole-v1", network())
     loaded = LoadedPolicy(Original(spec))
     assert loaded.policy[0]._compiled_call_impl and not spec.policy[0]._compiled_call_impl
-    weight = weakref.ref(loaded.policy[0].weight)
+    layer = weakref.ref(loaded.policy[0])
     del loaded
-    assert weight() is None
+    assert layer() is None

@@ -2,9 +2,11 @@
 
 import importlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import MethodType, SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -12,7 +14,9 @@ from torch.nn.utils import parametrizations, prune
 
 import pipeline as pl
 from pipeline.policy.copying import Original
+from pipeline.policy.pulse import Pulse
 from pipeline.policy.references import used_by
+from pipeline.policy.usercode import UserCode
 from pipeline.policy.versions import LoadedPolicy, Snapshotter
 from tests.helpers import assert_same
 from tests.toys import Counter, Sampler, Stamp
@@ -103,11 +107,66 @@ def test_each_copy_acts_with_its_own_weights_and_settings(route, monkeypatch):
     if route in ROUTES:
         policy.route = ROUTES[route](policy)
     original = Original(pl.Spec(Counter, policy))
-    copies = {n: at(LoadedPolicy(original), n, 10**n) for n in (2, 3)}
-    for n in (2, 3, 2):
-        copies[n].use()
-        assert copies[n].call(OBS).item() == n * 10**n
-    assert LoadedPolicy(original).call(OBS).item() == 1
+    lasting = at(LoadedPolicy(original), 2, 10)
+    for n in (3, 4):
+        with original.weights_kept():
+            assert at(LoadedPolicy(original), n, 100).call(OBS).item() == n * 100
+        lasting.use()
+        assert lasting.call(OBS).item() == 20
+    assert LoadedPolicy(original).policy.scale == 1
+
+
+def test_weights_reach_code_that_no_search_would_find():
+    policy = Stamp(1)
+
+    class Hidden:
+        net = policy
+
+    class SelfPlay(Counter):
+        def step(self, action):
+            obs, _, *rest = super().step(action)
+            return obs, Hidden.net.number.item(), *rest
+
+    with pl.Pipeline(lambda: SelfPlay(1), policy, workers=1, prefetch=0) as pipe:
+        pipe.publish(Stamp(7))
+        for _ in range(2):
+            assert next(pipe).tensors()["reward"].unique() == 7
+            assert pipe.evaluate(Stamp(9), episodes=1).mean_return == 9
+
+
+def test_weights_that_another_copy_replaces_are_put_back():
+    original = Original(pl.Spec(Counter, Scaled()))
+    lasting = at(LoadedPolicy(original), 2, 1)
+    with original.weights_kept():
+        nn.utils.vector_to_parameters(torch.zeros(1), LoadedPolicy(original).policy.parameters())
+    assert lasting.call(OBS).item() == 2
+
+
+def test_loading_leaves_alone_the_weights_of_a_learner_in_this_process_or_in_shared_memory():
+    policy = Scaled().share_memory()
+    learners = policy.net.number.detach()
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(lambda: at(load(policy), 2, 1).call(OBS)).result().item() == 2
+    assert policy.training and policy(OBS).item() == 1
+    assert at(load(policy), 3, 1).call(OBS).item() == 3 and learners.item() == 1
+
+
+def test_an_older_version_has_none_of_a_newer_ones_settings():
+    code = UserCode(Original(pl.Spec(Counter, Scaled())), "enricher", Pulse())
+    for version, settings in enumerate([{}, {"scale": 5}, {}]):
+        code.receive(version % 2, np.ones(1, np.float32).view(np.uint8), settings)
+        assert code.policy().call(OBS).item() == settings.get("scale", 1)
+
+
+def test_a_function_whose_network_is_not_the_learners_is_refused():
+    def spec(number):
+        net = Stamp(number)
+        return pl.Spec(Counter, lambda obs: net(obs))
+
+    first = Snapshotter(spec(1)).first().tensors
+    LoadedPolicy(Original(spec(1))).load(0, first, {})
+    with pytest.raises(ValueError, match="other weights than the learner"):
+        LoadedPolicy(Original(spec(2))).load(0, first, {})
 
 
 def test_enrichers_that_hold_the_policy_get_its_weights_even_if_they_cannot_be_copied():
@@ -128,11 +187,22 @@ def test_a_policy_without_weights_that_cannot_be_copied_is_shared():
 def test_the_search_for_references_leaves_out_libraries_and_data():
     table = {i: [i] for i in range(10_000)}
     assert len(list(used_by(Sampler(), pl.GAE(), lambda obs: table[pl.gae(obs)]))) < 2000
+    nested = [[[] for _ in range(400)] for _ in range(400)]
+    assert len(list(used_by(lambda obs: nested))) < 100_000
 
 
-def test_a_pruned_layer_is_copied():
+def test_a_pruned_layer_that_keeps_its_distribution_is_copied():
     layer = prune.l1_unstructured(nn.Linear(1, 4), "weight", 0.5)
+    layer.latest = torch.distributions.Normal(layer(OBS), 1)
     assert_same(load(layer).call(OBS), layer(OBS))
+
+
+def test_a_template_on_the_meta_device_stays_there():
+    policy = Scaled()
+    template = Stamp().to("meta")
+    policy.route = lambda obs: torch.func.functional_call(template, policy.net.state_dict(), obs)
+    assert at(load(policy), 2, 1).call(OBS).item() == 2
+    assert Snapshotter(pl.Spec(Counter, policy)).unsent(False) is None
 
 
 def test_publishing_warns_once_of_what_it_leaves_out(caplog):
@@ -142,7 +212,10 @@ def test_publishing_warns_once_of_what_it_leaves_out(caplog):
     assert "no state_dict" in Snapshotter(pl.Spec(Counter, abs)).unsent(False)
     with pl.Pipeline(Counter, listed, workers=1) as pipe:
         pipe.publish(), pipe.publish(listed)
-    assert caplog.text.count("tensor of shape [1, 3] outside its state_dict") == 1
+    assert caplog.text.count("tensor of shape [1, 3] outside the policy's state_dict") == 1
+    critic = nn.Linear(5, 1, bias=False)
+    spec = pl.Spec(Counter, Stamp(), enrich=lambda chunk, policy: critic(chunk))
+    assert "[1, 5]" in Snapshotter(spec).unsent(False)
 
 
 def test_an_imported_module_has_the_learners_arguments_and_networks(tmp_path, monkeypatch):
@@ -156,6 +229,13 @@ def test_an_imported_module_has_the_learners_arguments_and_networks(tmp_path, mo
     nn.init.constant_(experiment.net.number, 7)
     with pl.Pipeline(Counter, experiment.act, workers=1) as pipe:
         assert next(pipe).tensors()["action"].unique() == 107
+
+    def through_module(chunk, policy):
+        return {"seen": chunk.tensors()["reward"] * experiment.net.number}
+
+    with pl.Pipeline(Counter, experiment.net, enrich=through_module, workers=1) as pipe:
+        pipe.publish(Stamp(8))
+        assert next(pipe).tensors()["seen"].unique() == 8
 
 
 @pytest.mark.parametrize("kind", ["function", "object", "module"])
@@ -175,7 +255,7 @@ def test_a_network_outside_the_state_dict_is_in_eval_mode_and_cannot_be_publishe
     with pytest.raises(TypeError, match="in no state_dict of its own"):
         Snapshotter(spec).copy(spec.policy)
     load(spec.policy)
-    assert kind == "module" or not agent.nets[0].training
+    assert not agent.nets[0].training
 
 
 def test_a_compiled_policy_and_the_plain_one_have_the_same_weights():
