@@ -43,7 +43,7 @@ def trace(x: Tensor, *networks: MLP) -> tuple[list[Tensor], Callable[..., None]]
     """The networks' outputs for `x`, and their backward pass. Call both in inference mode.
 
     The pass takes a loss's slope with respect to each output, and sets every parameter's `grad`.
-    If `x` was made with autograd, that takes over from there.
+    It can run once. If `x` was made with autograd, that takes over from there.
     """
     passes = [_forward(network, x) for network in networks]
 
@@ -102,11 +102,14 @@ def _forward(network: MLP, x: Tensor) -> _Pass:
 
 
 def _back(slope: Tensor, weight: Tensor, x: Tensor, tanh: bool) -> Any:
-    """Takes a slope back through a layer, and through the activation that made its input `x`."""
+    """Takes a slope back through a layer, and through the activation that made its input `x`.
+
+    The result replaces `x`, so that a large batch touches less memory.
+    """
     slope = _linear(slope, weight.t())
     if tanh:
-        return torch.ops.aten.tanh_backward.default(slope, x)
-    return torch.ops.aten.threshold_backward.default(slope, x, 0)
+        return torch.ops.aten.tanh_backward.grad_input(slope, x, grad_input=x)
+    return torch.ops.aten.threshold_backward.grad_input(slope, x, 0, grad_input=x)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
