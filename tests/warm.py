@@ -22,7 +22,7 @@ import torch
 
 from pipeline.launch import local, supervisor
 
-_PRELOADED = ["pipeline.worker.worker", "pipeline.enricher.enricher", "pipeline.launch.pipeline"]
+_PRELOADED = ["worker.worker", "enricher.enricher", "launch.pipeline", "replay.pool"]
 _MOST_BYTES = 2**17
 #: The way to the server, from the tests and from all that it has forked.
 _orders = None
@@ -119,7 +119,7 @@ def _serve(inbox, orders):
     global _orders
     inbox, _orders = socket.socket(fileno=inbox), socket.socket(fileno=orders)
     for module in _PRELOADED:
-        importlib.import_module(module)
+        importlib.import_module(f"pipeline.{module}")
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([inbox, sys.stdin], [], [])[0]:

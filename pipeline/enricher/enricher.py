@@ -3,9 +3,7 @@
 from functools import partial
 from time import perf_counter
 
-import numpy as np
-
-from pipeline.data.estimators import gae
+import pipeline.policy.estimating  # noqa: F401 (compiling must not count against step_timeout)
 from pipeline.policy.enriching import enrich
 from pipeline.policy.pulse import Pulse
 from pipeline.policy.usercode import UserCode, hosting
@@ -26,7 +24,6 @@ class Enricher(Component):
         It takes over the process: its random state and torch's threads. Raises `Refused` if the
         collector turns it away. A supervisor passes the `pulse` that it watches.
         """
-        gae(*np.zeros((5, 1), np.float32))  # compiling it must not count against step_timeout
         with hosting(self.spec, "enricher", pulse) as new_code:
             self._serve("enricher", None, lambda first: _Run(new_code(first)))
 

@@ -43,10 +43,13 @@ class Parcel:
     terms: dict[str, Any]
     max_restarts: int
     step_timeout: float | None
+    uses_gae: bool
 
     @classmethod
     def seal(cls, spec: Spec) -> "Parcel":
         import torch
+
+        from pipeline.policy.enrichers import GAE
 
         file = io.BytesIO()
         try:
@@ -60,7 +63,9 @@ class Parcel:
             ) from error
         dtype = str(torch.get_default_dtype()).removeprefix("torch.")
         registry, limits = _seal_registry(spec.env), (spec.max_restarts, spec.step_timeout)
-        return cls(file.getvalue(), registry, sys.path, sys.argv, dtype, spec.terms(), *limits)
+        uses_gae = any(isinstance(each, GAE) for each in spec.enrichments)
+        sealed = file.getvalue()
+        return cls(sealed, registry, sys.path, sys.argv, dtype, spec.terms(), *limits, uses_gae)
 
     def open(self) -> Spec:
         import gymnasium as gym

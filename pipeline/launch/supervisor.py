@@ -49,6 +49,8 @@ class Supervisor:
             for post, restarts in self._orders.posts.items():
                 if post.role != "collector":
                     _preload(f"pipeline.{post.role}.{post.role}")
+                    if self._orders.parcel.uses_gae:
+                        _preload("pipeline.policy.estimating")
                 self._parent.send(Event("started", post, self._start(post, restarts)))
             # A fork of the parent can hold its end of the pipe open, so check its pid as well.
             while os.getppid() == self._parent_pid and not self._parent.poll():
