@@ -15,6 +15,16 @@ from tests.helpers import OFFLINE, ROOT
 pytest.register_assert_rewrite("tests.replay.model")
 
 
+#: These start first, so that the run does not end with one core on a long test. A process takes two
+#: at a time, and only one is to compile the replay kernels.
+_LONG = ["test_ray", "test_network", "test_model", "test_schedules", "test_docs", "test_scripts"]
+
+
+def pytest_collection_modifyitems(items):
+    ranks = {name: rank for rank, name in enumerate(_LONG)}
+    items.sort(key=lambda item: ranks.get(item.path.stem, len(_LONG)))
+
+
 def pytest_addoption(parser):
     parser.addoption("--schedules", type=int, default=3000, help="for the protocol simulation")
     parser.addoption("--gib", type=float, default=0.5, help="of the column in the large save")

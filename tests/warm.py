@@ -118,9 +118,12 @@ def _serve(inbox, orders):
     """Until its input closes. Each child leaves through here too, and exits as programs do."""
     global _orders
     inbox, _orders = socket.socket(fileno=inbox), socket.socket(fileno=orders)
+    gc.disable()
     for module in _PRELOADED:
         importlib.import_module(f"pipeline.{module}")
+    importlib.import_module("torch._dynamo")  # as every optimizer does
     gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([inbox, sys.stdin], [], [])[0]:
         order, fds, *_ = socket.recv_fds(inbox, _MOST_BYTES, 4)

@@ -186,7 +186,7 @@ with pl.Pipeline("Pendulum-v1", policy, enrich={}) as pipe:
 """
 
 
-def start_up(repeats: int) -> None:
+def start_up(quick: bool) -> None:
     def printed(code: str) -> float:
         return float(subprocess.check_output([sys.executable, "-c", code]))
 
@@ -201,9 +201,9 @@ def start_up(repeats: int) -> None:
         "The same with `GAE`": lambda: printed(FIRST_CHUNK.format("pl.GAE()")),
         "`pipeline --help`": lambda: whole("-m", "pipeline", "--help"),
     }
-    rows = [
-        [name, statistics.median(timer() for _ in range(repeats))] for name, timer in timers.items()
-    ]
+    chosen, repeats = (list(timers)[2:], 1) if quick else (list(timers), 9)
+    turns = zip(*([timers[name]() for name in chosen] for _ in range(repeats)), strict=True)
+    rows = zip(chosen, map(statistics.median, turns), strict=True)
     show("Start-up", ["", "Seconds"], rows)
 
 
@@ -215,7 +215,7 @@ def main() -> None:
     cases = [(4, 16)] if quick else [(4, 16), (32, 16), (256, 16), (4, 16_000), (256, 16_000)]
     collector(cases, *((1, 0.1) if quick else (6, 1)))
     large_model(*((1, 4) if quick else (100, 120)))
-    start_up(1 if quick else 5)
+    start_up(quick)
 
 
 if __name__ == "__main__":
