@@ -7,9 +7,9 @@ that is found to point into it is made to point into whichever copy is in use.
 """
 
 import copy
+import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cached_property, partial
 from types import MethodType
 from typing import Any, NamedTuple
@@ -27,6 +27,9 @@ from pipeline.policy.references import (
     used_by,
     variables,
 )
+from pipeline.policy.weights import SharedWeights
+
+log = logging.getLogger("pipeline")
 
 #: As `copy.deepcopy` keeps it: the copies, by their originals' ids.
 Memo = dict[int, Any]
@@ -50,9 +53,12 @@ class Original:
         self._code = [spec.policy, *spec.enrichments]
         self._used = list(used_by(*self._code))
         self._pointers: list[Variable] | None = None
+        self._checked = False
 
     def copy(self) -> Copy:
-        memo: Memo = {id(x): x for x in self._weights}
+        """With the starting weights, as an earlier copy may have changed even their shapes."""
+        memo: Memo = {id(x): x for x in self.weights.tensors}
+        self.weights.back_to_start()
         for x in self._tensors:
             if not x.is_leaf and id(x) not in memo:  # which torch would refuse to copy
                 memo[id(x)] = x.detach().clone()
@@ -76,47 +82,32 @@ class Original:
             _prepare(network, self.spec.policy_device)
         return Copy(copies[0], copies[1:], networks, pointers)
 
-    @contextmanager
-    def weights_kept(self) -> Iterator[None]:
-        """Puts the shared weights back after the block, whatever another copy has done to them."""
-        before = [x.data for x in self._weights]
-        storages = {_memory(x): x.untyped_storage() for x in before}.values()
-        saved = [storage.clone() for storage in storages]
-        try:
-            yield
-        finally:
-            for storage, values in zip(storages, saved, strict=True):
-                storage.copy_(values)
-            for x, data in zip(self._weights, before, strict=True):
-                x.data = data
-
     @cached_property
-    def fingerprints(self) -> set[int]:
-        return fingerprints(self._networks)
+    def weights(self) -> SharedWeights:
+        """The original's, made ready for acting."""
+        if threading.current_thread() is not threading.main_thread():
+            return SharedWeights([], [])  # the learner may be training these very ones
+        for network in self._networks:
+            _prepare(network, self.spec.policy_device)
+        return SharedWeights(state_of(owner(self.spec.policy)).values(), self._tensors)
+
+    def check_fingerprints(self, learners: list[int]) -> None:
+        """Once. A network that differs may be one that is never called, so it is no error."""
+        if not self._checked and not fingerprints(self._networks).issubset(learners):
+            log.warning(
+                "A network that the policy refers to has other weights here than in the learner. "
+                "To have them sent, make the policy an nn.Module, with the network as a layer."
+            )
+        self._checked = True
 
     @cached_property
     def _networks(self) -> list[nn.Module]:
         return networks_of(self.spec.policy)
 
-    @property
+    @cached_property
     def _tensors(self) -> list[torch.Tensor]:
         own = (x for net in self._networks for x in (*net.parameters(), *net.buffers()))
         return list({id(x): x for x in (*self._used, *own) if is_plain_tensor(x)}.values())
-
-    @cached_property
-    def _weights(self) -> list[torch.Tensor]:
-        """The tensors that are published, and views of them, made ready for acting."""
-        if threading.current_thread() is not threading.main_thread():
-            return []  # the learner may be training these very ones
-        for network in self._networks:
-            _prepare(network, self.spec.policy_device)
-        state = state_of(owner(self.spec.policy))
-        published = set(map(_memory, filter(is_plain_tensor, state.values())))
-        weights = [x for x in self._tensors if _memory(x) in published]
-        memo: Memo = {}
-        for x in weights:  # multiprocessing passes tensors in memory that it shares with the sender
-            x.data = copy.deepcopy(x.detach(), memo)
-        return weights
 
 
 @torch.no_grad()  # a recurrent layer computes its parametrized weights anew
@@ -124,10 +115,6 @@ def _prepare(network: nn.Module, device: str) -> None:
     if not any(x.is_meta for x in network.parameters()):  # a template for `functional_call`
         network.to(device)
     network.eval()
-
-
-def _memory(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 def _points(value: Any, memo: Memo) -> bool:

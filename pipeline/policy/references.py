@@ -7,7 +7,6 @@ import zlib
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -31,7 +30,7 @@ def used_by(*code: Any) -> Iterator[Any]:
     layers = [layer for network in networks_in(owners) for layer in network.modules()]
     classes = dict.fromkeys(base for x in (*owners, *layers) for base in type(x).__mro__)
     members = (member for kind in classes for member in vars(kind).values())
-    return islice(reachable(*code, *members), _MOST_OBJECTS)
+    return reachable(*code, *members)
 
 
 def networks_of(policy: Any) -> list[nn.Module]:
@@ -53,8 +52,9 @@ def is_plain_tensor(x: Any) -> bool:
 
 def reachable(*roots: Any) -> Iterator[Any]:
     """Nearest first. It leaves out classes, Python modules and large tables."""
-    queue, seen = deque(roots), {}
-    while queue:
+    queue = deque(roots)
+    seen: dict[int, Any] = {}
+    while queue and len(seen) < _MOST_OBJECTS:
         x = queue.popleft()
         if id(x) in seen or _is_beyond(x):
             continue

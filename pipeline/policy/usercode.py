@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,8 +63,12 @@ class UserCode:
     @contextmanager
     def passing_policy(self) -> Iterator[LoadedPolicy]:
         """A fresh copy, which leaves the long-lived one as it was."""
-        with self._original.weights_kept():
+        with self._original.weights.kept():
             yield self._fresh_policy()
+
+    def building(self) -> AbstractContextManager[None]:
+        """For building environments, as one may copy the policy to be its fixed opponent."""
+        return self._original.weights.as_at_start()
 
     def forget_policy(self) -> None:
         self._loaded = None

@@ -15,14 +15,12 @@ from pipeline.data.schema import differences
 from pipeline.data.spec import Spec, describe_weights, owner, state_of
 from pipeline.data.tensors import bytes_of
 from pipeline.policy.copying import Original
-from pipeline.policy.references import fingerprints, is_plain_tensor, networks_of, used_by
+from pipeline.policy.references import fingerprints, is_plain_tensor, networks_of, reachable
 from pipeline.policy.shortcuts import add_shortcuts
 
 Settings = dict[str, Any]
-_UNSENT = (
-    "The policy uses a network that is in no state_dict of its own, so those weights cannot be "
-    "sent. Make the policy itself an nn.Module, with the network as a layer."
-)
+#: The methods that workers call. Others may well name a network that only the learner needs.
+_CALLED = ("__call__", "forward", "value", "q_values")
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +56,10 @@ class Snapshotter:
                 f"{type(policy).__name__} cannot stand in for the run's own {expected}."
             )
         if self._unsent_weights:
-            raise TypeError(_UNSENT)
+            raise TypeError(
+                "The policy uses a network that is in no state_dict of its own, so those weights "
+                "cannot be sent. Make the policy itself an nn.Module, with the network as a layer."
+            )
         state = state_of(policy)
         if {name: (x.dtype, x.shape) for name, x in state.items()} != self._kinds:
             different = differences(describe_weights(policy), self._described, "the run's policy")
@@ -75,7 +76,8 @@ class Snapshotter:
         if not hasattr(self._policy, "state_dict"):
             return None if with_settings else "The policy has no state_dict, so it stays as it was"
         sent = {x.data_ptr() for x in state_of(self._policy).values()}
-        for x in filter(is_plain_tensor, used_by(self._policy, *self._enrichments)):
+        acting = [getattr(type(self._policy), name, None) for name in _CALLED]
+        for x in filter(is_plain_tensor, reachable(self._policy, *acting, *self._enrichments)):
             if x.requires_grad and x.is_leaf and x.data_ptr() not in sent:
                 return (
                     f"The policy or an enricher uses a trainable tensor of shape {list(x.shape)} "
@@ -88,7 +90,7 @@ class Snapshotter:
 class LoadedPolicy:
     """A copy of the spec's policy and enrichments, in eval mode, at one version.
 
-    Use another copy only under `Original.weights_kept`, and call `use` when coming back from it.
+    Use another copy only under `Original.weights.kept`, and call `use` when coming back from it.
     """
 
     def __init__(self, original: Original) -> None:
@@ -112,9 +114,7 @@ class LoadedPolicy:
                 state[name] = aligned.view(like.dtype).view(like.shape)
             self.policy.load_state_dict(state)
         elif len(tensors):
-            theirs = tensors.numpy().view(np.int64).tolist()
-            if not self._original.fingerprints.issubset(theirs):
-                raise ValueError(f"This process has other weights than the learner. {_UNSENT}")
+            self._original.check_fingerprints(tensors.numpy().view(np.int64).tolist())
         self.configure(settings)
         self.version = version
 

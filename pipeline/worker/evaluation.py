@@ -40,7 +40,8 @@ def evaluate(
         stack.enter_context(own_random_state(own, torch.device(spec.policy_device)))
         loaded = stack.enter_context(code.passing_policy())
         count = min(job.episodes, spec.envs_per_worker)
-        envs = stack.enter_context(open_envs(spec, count, code.pulse, render=bool(job.video)))
+        with code.building():
+            envs = stack.enter_context(open_envs(spec, count, code.pulse, render=bool(job.video)))
         envs.configure(code.settings)
         runner = Runner(envs, loaded, seed, Use.EVALUATING, (job.worker, 0))
         video: Columns = {}

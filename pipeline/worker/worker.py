@@ -125,7 +125,8 @@ class _Run:
         if self._envs is None:
             seed_globals(seeds(ticket.seed, Use.BUILDING, *key)[0], loaded.device)
             opening = open_envs(spec, spec.envs_per_worker, code.pulse)
-            self._envs = self._closing.enter_context(opening)
+            with code.building():
+                self._envs = self._closing.enter_context(opening)
         self._envs.configure(code.settings)
         self._settings = code.settings
         if ticket.epoch != self._epoch:

@@ -1,5 +1,6 @@
 """Published weights and settings reach a policy, however its code gets at them."""
 
+import copy
 import importlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -109,7 +110,7 @@ def test_each_copy_acts_with_its_own_weights_and_settings(route, monkeypatch):
     original = Original(pl.Spec(Counter, policy))
     lasting = at(LoadedPolicy(original), 2, 10)
     for n in (3, 4):
-        with original.weights_kept():
+        with original.weights.kept():
             assert at(LoadedPolicy(original), n, 100).call(OBS).item() == n * 100
         lasting.use()
         assert lasting.call(OBS).item() == 20
@@ -134,12 +135,36 @@ def test_weights_reach_code_that_no_search_would_find():
             assert pipe.evaluate(Stamp(9), episodes=1).mean_return == 9
 
 
+def test_an_opponent_that_an_environment_copies_has_the_starting_weights():
+    policy = Stamp(1)
+
+    class Game(Counter):
+        def __init__(self):
+            super().__init__(1)
+            self.opponent = copy.deepcopy(policy)
+            nn.init.constant_(policy.number, -3)  # nor does this reach the acting weights
+
+        def step(self, action):
+            obs, _, *rest = super().step(action)
+            return obs, 100 * action + self.opponent.number.item(), *rest
+
+    with pl.Pipeline(Game, policy, workers=1, envs_per_worker=1) as pipe:
+        pipe.publish(Stamp(5))
+        assert next(pipe).tensors()["reward"].unique() == 501
+        played = pipe.evaluate([Stamp(7), Stamp(8)], episodes=1)
+    assert [stats.mean_return for stats in played] == [701, 801]
+
+
 def test_weights_that_another_copy_replaces_are_put_back():
     original = Original(pl.Spec(Counter, Scaled()))
     lasting = at(LoadedPolicy(original), 2, 1)
-    with original.weights_kept():
+    with original.weights.kept():
         nn.utils.vector_to_parameters(torch.zeros(1), LoadedPolicy(original).policy.parameters())
+    with original.weights.kept():
+        LoadedPolicy(original).policy.net.number.detach().resize_(9).zero_()
     assert lasting.call(OBS).item() == 2
+    lasting.policy.net.number.data = torch.zeros(5)
+    assert LoadedPolicy(original).call(OBS).item() == 1
 
 
 def test_loading_leaves_alone_the_weights_of_a_learner_in_this_process_or_in_shared_memory():
@@ -158,15 +183,16 @@ def test_an_older_version_has_none_of_a_newer_ones_settings():
         assert code.policy().call(OBS).item() == settings.get("scale", 1)
 
 
-def test_a_function_whose_network_is_not_the_learners_is_refused():
+def test_a_function_whose_network_is_not_the_learners_gets_a_warning(caplog):
     def spec(number):
         net = Stamp(number)
         return pl.Spec(Counter, lambda obs: net(obs))
 
     first = Snapshotter(spec(1)).first().tensors
     LoadedPolicy(Original(spec(1))).load(0, first, {})
-    with pytest.raises(ValueError, match="other weights than the learner"):
-        LoadedPolicy(Original(spec(2))).load(0, first, {})
+    assert not caplog.text
+    LoadedPolicy(Original(spec(2))).load(0, first, {})
+    assert "other weights here than in the learner" in caplog.text
 
 
 def test_enrichers_that_hold_the_policy_get_its_weights_even_if_they_cannot_be_copied():
@@ -216,6 +242,9 @@ def test_publishing_warns_once_of_what_it_leaves_out(caplog):
     critic = nn.Linear(5, 1, bias=False)
     spec = pl.Spec(Counter, Stamp(), enrich=lambda chunk, policy: critic(chunk))
     assert "[1, 5]" in Snapshotter(spec).unsent(False)
+    for method, warned in (("forward", True), ("loss", False)):
+        policy = type("Policy", (Stamp,), {method: lambda self, obs: critic(obs)})()
+        assert bool(Snapshotter(pl.Spec(Counter, policy)).unsent(False)) == warned
 
 
 def test_an_imported_module_has_the_learners_arguments_and_networks(tmp_path, monkeypatch):
