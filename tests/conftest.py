@@ -15,8 +15,7 @@ from tests.helpers import OFFLINE, ROOT
 pytest.register_assert_rewrite("tests.replay.model")
 
 
-#: These start first, so that the run does not end with one core on a long test. A process takes two
-#: at a time, and only one is to compile the replay kernels.
+#: These start first, so that the run does not end with one core on a long test.
 _LONG = ["test_ray", "test_network", "test_model", "test_schedules", "test_docs", "test_scripts"]
 
 

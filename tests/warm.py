@@ -23,6 +23,7 @@ import torch
 from pipeline.launch import local, supervisor
 
 _PRELOADED = ["worker.worker", "enricher.enricher", "launch.pipeline", "replay.pool"]
+_PRELOADED += ["policy.estimating"]
 _MOST_BYTES = 2**17
 #: The way to the server, from the tests and from all that it has forked.
 _orders = None

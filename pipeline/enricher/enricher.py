@@ -1,9 +1,9 @@
 """The enricher process."""
 
 from functools import partial
+from importlib import import_module
 from time import perf_counter
 
-import pipeline.policy.estimating  # noqa: F401 (compiling must not count against step_timeout)
 from pipeline.policy.enriching import enrich
 from pipeline.policy.pulse import Pulse
 from pipeline.policy.usercode import UserCode, hosting
@@ -24,6 +24,7 @@ class Enricher(Component):
         It takes over the process: its random state and torch's threads. Raises `Refused` if the
         collector turns it away. A supervisor passes the `pulse` that it watches.
         """
+        import_module("pipeline.policy.estimating")  # compiling must not count against step_timeout
         with hosting(self.spec, "enricher", pulse) as new_code:
             self._serve("enricher", None, lambda first: _Run(new_code(first)))
 
