@@ -1,7 +1,7 @@
 """Checks of the numbers and names that users pass as arguments."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -36,11 +36,15 @@ def one_of(name: str, value: Any, *choices: str) -> None:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
 
 
-def chosen(columns: Sequence[str] | None, known: Collection[str], holder: str) -> list[str]:
-    """The `known` columns that a user has asked for. None asks for all."""
+def names(columns: Iterable[str]) -> list[str]:
     if isinstance(columns, str):
         raise TypeError(f"columns takes a list of names, such as [{columns!r}].")
-    for name in (asked := list(known if columns is None else columns)):
+    return list(columns)
+
+
+def chosen(columns: Sequence[str] | None, known: Collection[str], holder: str) -> list[str]:
+    """The `known` columns that a user has asked for. None asks for all."""
+    for name in (asked := names(known if columns is None else columns)):
         if name not in known:
             raise KeyError(f"{holder} has no column {name!r}. It has {list(known)}.")
     return [name for name in known if name in asked]

@@ -6,20 +6,20 @@ import os
 import time
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from itertools import count
 from pathlib import Path
 from typing import Any, Protocol, Self, overload
 
 from pipeline.data.batches import Batch
-from pipeline.data.checks import number, positive, whole
+from pipeline.data.checks import names, number, positive, whole
 from pipeline.data.chunk import Chunk
 from pipeline.data.ids import adjacent, join_ids
 from pipeline.data.spec import MAX_SEED, Spec
 from pipeline.policy.randomness import Use, seeds
 from pipeline.policy.versions import Snapshot, Snapshotter
 from pipeline.stream.crew import Crew
+from pipeline.stream.debt import Debt
 from pipeline.stream.evaluation import Evaluation, evaluated_episodes, video_paths
 from pipeline.stream.feed import Feed
 from pipeline.stream.session import Session
@@ -38,17 +38,6 @@ class Buffer(Protocol):
     def add(self, chunk: Chunk) -> Sequence[int]: ...
     def sample(self, n: int, *, columns: Sequence[str] | None = ...) -> Batch: ...
     def __len__(self) -> int: ...
-
-
-@dataclass
-class _Debt:
-    """Rows that `batches` has yet to draw from a buffer. Whole ones are apart, for speed."""
-
-    rows: int = 0
-    fraction: Fraction = Fraction()
-
-    def add(self, rows: Fraction) -> None:
-        self.rows, self.fraction = divmod(self.rows + self.fraction + rows, 1)
 
 
 def connect(spec: Spec, endpoint: str, *, insecure: bool = False) -> "Stream":
@@ -79,7 +68,7 @@ class Stream:
         self._feed = Feed(self._session, first)
         self._evaluations = count()
         self._evaluated_versions = count(-1, -1)  # negative, so they take no published number
-        self._debts: weakref.WeakKeyDictionary[Buffer, _Debt] = weakref.WeakKeyDictionary()
+        self._debts: weakref.WeakKeyDictionary[Buffer, Debt] = weakref.WeakKeyDictionary()
 
     def __enter__(self) -> Self:
         return self
@@ -142,7 +131,7 @@ class Stream:
         """
         batch_size = whole("batch_size", batch_size, 1)
         positive("samples_per_insert", samples_per_insert)
-        options = {} if columns is None else {"columns": columns}
+        options = {} if columns is None else {"columns": names(columns)}
         ratio = Fraction(str(samples_per_insert))
         least = min(batch_size, buffer.capacity)
         if min_size is not None:
@@ -154,18 +143,17 @@ class Stream:
             )
 
         def feed_and_sample() -> Iterator[Batch]:
-            missing, debt = max(0, least - len(buffer)), self._debts.setdefault(buffer, _Debt())
+            debt = self._debts.setdefault(buffer, Debt())
+            debt.resume(least, len(buffer))
             while True:
-                while not missing and debt.rows >= batch_size:
+                while not debt.missing and debt.rows >= batch_size:
                     debt.rows -= batch_size
                     yield buffer.sample(batch_size, **options)
                 if self._feed.ended:
-                    if missing:
-                        log.warning("The stream ended %d rows short of min_size.", missing)
+                    if debt.missing:
+                        log.warning("The stream ended %d rows short of min_size.", debt.missing)
                     return
-                added = len(self._next_into(buffer))
-                debt.add(ratio * max(0, added - missing))
-                missing = max(0, missing - added)
+                debt.add(len(self._next_into(buffer)), ratio, len(buffer))
 
         return feed_and_sample()
 

@@ -131,8 +131,8 @@ def test_environments_are_not_configured_again_for_a_setting_of_the_policy():
             pipe.publish(level=level, offset=offset)
             rows = next(pipe).transitions()
             assert (rows["reward"] == reward).all() and (rows["action"] == offset).all()
-        batch = next(pipe.batches(pl.ReplayBuffer(9), 2, columns=["reward"]))
-        assert batch.keys() == {"reward"}
+        batches = pipe.batches(pl.ReplayBuffer(9), 2, columns=iter(["reward"]))
+        assert next(batches).keys() == next(batches).keys() == {"reward"}
 
 
 def test_batches_draw_exactly_the_asked_rows_per_row_added():
@@ -146,6 +146,17 @@ def test_batches_draw_exactly_the_asked_rows_per_row_added():
             assert 2.5 * (buffer.ids.stop - 28) - 7 < drawn <= 2.5 * (buffer.ids.stop - 20)
         assert drawn == 350
         assert pipe.stats().ids == range(160)
+
+
+def test_batches_warm_up_again_only_after_rows_are_dropped():
+    with pl.Pipeline(Counter, **SMALL) as pipe:
+        pool, steps = pl.Pool(32, shards=4), []  # two workers fill only half of it
+        for call in range(4):
+            if call == 3:
+                pool.clear()
+            next(pipe.batches(pool, 8, min_size=24))
+            steps.append(pipe.stats().steps)
+    assert steps == [32, 40, 48, 80]
 
 
 @pytest.mark.parametrize("order", ["strict", "arrival"])
