@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from pipeline.data.batches import Batch, at_once, split
@@ -29,12 +30,17 @@ class Ahead:
         self._drawn_in: tuple = ()
 
     def sample(
-        self, n: int, device: torch.device, columns: list[str] | None, draw: Callable[..., Batch]
+        self,
+        rings: np.ndarray,
+        n: int,
+        device: torch.device,
+        columns: list[str] | None,
+        draw: Callable[..., Batch],
     ) -> Batch:
         if columns != self._columns:
             self.give_back()
             self._columns, self._row_bytes, self._given, self._expected = columns, 0, 0, 0
-        ids = self._store.shards.rings.tobytes()
+        ids = rings.tobytes()
         if (
             ids != self._ids
             or n != self._n
@@ -48,9 +54,9 @@ class Ahead:
             return self._ready.pop()
         if wanted > 1 and (count := min(wanted, self._most(n, device))) > 1:
             self._drawn_in = self._now(device)
-            self._ready = split(draw(n, device, columns, count), n)[::-1]
+            self._ready = split(draw(rings, n, device, columns, count), n)[::-1]
             return self._ready.pop()
-        batch = draw(n, device, columns, 1)
+        batch = draw(rings, n, device, columns, 1)
         self._row_bytes = self._row_bytes or sum(x.nbytes for x in flatten(batch).values()) // n
         return batch
 

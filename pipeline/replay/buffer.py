@@ -22,7 +22,7 @@ from pipeline.replay.ahead import Ahead
 from pipeline.replay.links import ROW
 from pipeline.replay.memory import Memory, SharedMemory, check_room
 from pipeline.replay.priorities import Prioritized
-from pipeline.replay.shards import Rules, by_shard
+from pipeline.replay.shards import Rules, by_shard, length
 from pipeline.replay.steps import Steps
 from pipeline.replay.store import Store
 from pipeline.replay.view import View
@@ -157,7 +157,6 @@ class ReplayBuffer:
 
     # Reading
 
-    @locked
     def sample(
         self, n: int, device: Device | None = None, columns: Sequence[str] | None = None
     ) -> Batch:
@@ -168,10 +167,7 @@ class ReplayBuffer:
         if type(n) is not int or n < 1:
             n = whole("n", n, 1)
         target = self.device if device is None else usable_device(device)
-        wanted = self._wanted(columns)
-        if self._ahead:
-            return self._ahead.sample(n, target, wanted, self._draw)
-        return self._draw(n, target, wanted)
+        return self._memory.alone(self._sample, n, target, columns)
 
     @locked
     def all(self, device: Device | None = None, columns: Sequence[str] | None = None) -> Batch:
@@ -190,9 +186,8 @@ class ReplayBuffer:
         slots = self._shards.slots(id_array(ids))
         return float(self._store.rows["reward"][slots].sum(dtype=np.float64))
 
-    @locked
     def __len__(self) -> int:
-        return len(self._shards)
+        return length(self._memory.alone(self._rings))
 
     @property
     @locked
@@ -291,24 +286,37 @@ class ReplayBuffer:
 
     # Helpers
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, patient: bool = False) -> None:
         if self.shared and self._store.pid != os.getpid():
             self._steps = None  # that episode is another process's
         self._store.refresh()
-        if self._steps:
+        if self._steps and not (patient and self._steps.can_wait):
             self._steps.flush()
         while self._updates:
             self._prioritize(*self._updates.pop(0)())
+
+    def _rings(self) -> np.ndarray:
+        """Which ids are live, with any steps that are still saved up."""
+        self._catch_up(patient=True)
+        return self._shards.after(self._steps.count if self._steps else 0)
 
     def _wanted(self, columns: Sequence[str] | None) -> list[str] | None:
         if columns is None or self._store.schema is None:
             return None
         return chosen(columns, self._view.names(self._store), "A sample")
 
+    def _sample(self, n: int, target: torch.device, columns: Sequence[str] | None) -> Batch:
+        rings, wanted = self._rings(), self._wanted(columns)
+        if self._ahead:
+            return self._ahead.sample(rings, n, target, wanted, self._draw)
+        return self._draw(rings, n, target, wanted, 1)
+
     def _draw(
-        self, n: int, target: torch.device, columns: list[str] | None, count: int = 1
+        self, rings: np.ndarray, n: int, target: torch.device, columns: list[str] | None, count: int
     ) -> Batch:
-        ids, weights = self._store.draw(n, count)
+        ids, weights = self._store.draw(rings, n, count)
+        if self._steps:
+            self._steps.flush_for(ids)
         return self._view.read(self._store, spaced(ids, n), weights, target, columns)
 
     def _stop_drawing_ahead(self) -> None:
@@ -319,7 +327,7 @@ class ReplayBuffer:
         if self.shared or self._updates or self._steps is None:
             self._catch_up()
         self._stop_drawing_ahead()
-        self._steps = self._steps or Steps(self._store, step)
+        self._steps = self._steps or Steps(self._store, step, self._view.reach)
         return self._steps.add(step, *outcome)
 
     def _prioritize(self, ids: Any, values: Any) -> None:

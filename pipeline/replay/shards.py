@@ -41,9 +41,13 @@ class Shards:
         #: By shard, as Python's integers.
         self.first, self.end, self.start, self.size = (column.data for column in self.rings.T)
 
-    def __len__(self) -> int:
-        """The number of live rows."""
-        return sum(self.end) - sum(self.first)
+    def after(self, coming: int) -> np.ndarray:
+        """The rings as they will be, once the only shard has been given so many more rows."""
+        if not coming:
+            return self.rings
+        rings, end = self.rings.copy(), self.end[0] + coming
+        rings[0, FIRST], rings[0, END] = max(self.first[0], end - self.size[0]), end
+        return rings
 
     def ids(self, shard: int) -> range:
         return named(shard, self.first[shard], self.end[shard])
@@ -89,7 +93,7 @@ class Shards:
 
         The rounding moves on as rows are dropped, so that many small calls keep to that too.
         """
-        total, seen, given = len(self), 0, 0
+        total, seen, given = length(self.rings), 0, 0
         rounding = sum(self.first) * _GOLDEN % 2**64 * total >> 64
         for shard in range(self.count if total else 0):
             seen += len(self.ids(shard))
@@ -109,6 +113,15 @@ def by_shard(ids: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray]]:
     shards, starts = np.unique(ids[order] >> _BITS, return_index=True)
     groups = zip(shards.tolist(), np.split(order, starts)[1:], strict=True)
     return [(shard, ids[places] & _OWN, places) for shard, places in groups]
+
+
+@kernel
+def length(rings: np.ndarray) -> int:
+    """The number of live rows."""
+    total = 0
+    for shard in range(len(rings)):
+        total += rings[shard, END] - rings[shard, FIRST]
+    return total
 
 
 @kernel

@@ -17,9 +17,13 @@ _OUTCOME = (REWARD, TERMINATED, TRUNCATED)
 
 
 class Steps:
-    """Call `flush` before anything else reads or changes the store."""
+    """Call `flush` before anything else reads or changes the store.
 
-    def __init__(self, store: Store, first: dict[str, Any]) -> None:
+    A uniform sample seldom draws one of the newest few rows. So if the steps `can_wait`, it needs
+    only their `count`, and `flush_for`. `reach` is the view's.
+    """
+
+    def __init__(self, store: Store, first: dict[str, Any], reach: int | None) -> None:
         schema = store.schema or _schema_of(first, store)
         store.admit(schema, None)
         self._store, self._shard, self.count = store, 0, 0
@@ -41,9 +45,19 @@ class Steps:
         #: The bytes of the last `next_obs`, unless its episode has ended.
         self._expected: list[bytes] | None = None
         self._key: object = None
-        #: The shard's own id for the first step saved up.
-        self._start = 0
+        #: The shard's own ids for the first step saved up, and for the next step.
+        self._start = self._end = 0
+        #: From this id on, all rows are steps of ours.
+        self._since = 0
+        plain = not (store.tree or store.shards.count > 1 or store.shards.in_blocks)
+        self._reach = reach if plain else None
         self._flushing = False
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether the rows that lead to those saved up are known to be the `reach` before them."""
+        known = self._reach is not None and self._start - self._reach >= self._since
+        return known and not self._flushing
 
     def add(self, step: dict[str, Any], reward: float, terminated: bool, truncated: bool) -> range:
         """The id that the step will have."""
@@ -57,8 +71,10 @@ class Steps:
             self.flush()
         if not self.count:
             self._start = store.shards.end[self._shard]
+            if self._start != self._end:
+                self._since = self._start
         self._append(values, reward, terminated, truncated)
-        end = self._start + self.count
+        end = self._end = self._start + self.count
         if self.count == self._room:
             self.flush()
         return named(self._shard, end - 1, end)
@@ -76,6 +92,11 @@ class Steps:
             self._start = -1  # or every later call would fail too
             raise
         self.count, self._finals, self._flushing = 0, {}, False
+
+    def flush_for(self, ids: np.ndarray) -> None:
+        """Flushes if reading these rows would lead to a step that is saved up."""
+        if self.count and ids.item(ids.argmax()) >= self._start - (self._reach or 0):
+            self.flush()
 
     def _checked(self, step: dict[str, Any]) -> Columns:
         """A step's arrays, other than its reward and flags, if they fit the schema."""

@@ -20,7 +20,7 @@ from pipeline.replay.form import Form
 from pipeline.replay.links import FRAME, FRAMES, ROW
 from pipeline.replay.memory import Memory, check_room
 from pipeline.replay.priorities import Prioritized, SumTree
-from pipeline.replay.shards import Rules, Shards, ids_at, ids_in, named
+from pipeline.replay.shards import Rules, Shards, ids_at, ids_in, length, named
 from pipeline.replay.tables import HostTable, Names, Table, row_bytes
 
 #: Counters after the stock's: whether a change is half done, the length of the shared `Form`, and
@@ -159,16 +159,16 @@ class Store:
                 self.tree.set(self.shards.ring_slots(shard, id_array(own)), np.full(len(own), -1.0))
             self._cells[_DIRTY] = 0
 
-    def draw(self, n: int, count: int) -> tuple[np.ndarray, np.ndarray | None]:
+    def draw(self, rings: np.ndarray, n: int, count: int) -> tuple[np.ndarray, np.ndarray | None]:
         """The ids of `count` samples of `n` rows. With priorities, one sample and its weights."""
-        if not (self.tree.total if self.tree else self.shards):
-            why = "every priority is 0, and so is eps" if self.shards else "the buffer is empty"
+        if not (self.tree.total if self.tree else length(rings)):
+            why = "every priority is 0, and so is eps" if length(rings) else "the buffer is empty"
             raise ValueError(f"Cannot sample: {why}.")
         points = self.rng.random(count * n)
         if self.tree is None:
-            return ids_at(self.shards.rings, points), None
+            return ids_at(rings, points), None
         slots, weights = self.tree.draw(points)
-        return ids_in(self.shards.rings, slots), weights
+        return ids_in(rings, slots), weights
 
     def prioritize(self, ids: np.ndarray, values: np.ndarray) -> None:
         assert self.tree is not None

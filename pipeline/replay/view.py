@@ -32,6 +32,11 @@ class View:
             sides = tuple(whole("Each side of window", side, 0, _MAX_STEPS) for side in self.window)
             object.__setattr__(self, "window", sides)
 
+    @property
+    def reach(self) -> int | None:
+        """How many steps on from a drawn row it reads. None if it may also read earlier ones."""
+        return None if self.window else self.n_step - 1
+
     def own_names(self, weighted: bool) -> list[str]:
         """Of the columns that it adds."""
         return ["id", "discount"] + ["weight"] * weighted + ["mask", "anchor"] * bool(self.window)

@@ -5,6 +5,7 @@ import pickle
 import random
 from itertools import count
 
+import numpy as np
 import pytest
 import torch
 
@@ -63,6 +64,29 @@ def test_chosen_columns_are_those_of_a_whole_sample(options, device):
             assert_same(partial.sample(32, columns=columns), {x: batch[x] for x in columns})
         with pytest.raises(KeyError, match="A sample has no column 'valid'"):
             partial.sample(32, columns=["valid"])
+
+
+@pytest.mark.parametrize("n_step", [1, 4])
+@pytest.mark.parametrize("capacity", [3, 60, 400])
+def test_steps_that_are_still_saved_up_are_drawn_like_any_others(capacity, n_step, device):
+    rng, waited = random.Random(0), 0
+    patient, prompt = (pl.ReplayBuffer(capacity, device, n_step=n_step) for _ in range(2))
+    flags = {"terminated": np.zeros((5, 1), bool), "truncated": np.zeros((5, 1), bool)}
+    other = pl.Chunk.from_arrays(
+        **dict.fromkeys(("obs", "action", "reward", "next_obs"), np.full((5, 1), -1)), **flags
+    )
+    for t in range(900):
+        step = {"obs": t, "action": t, "reward": t, "next_obs": t + (rng.random() < 0.95)}
+        step |= {"terminated": rng.random() < 0.05, "truncated": False}
+        assert patient.add_step(**step) == prompt.add_step(**step)
+        assert len(patient) == len(prompt.ids)  # which writes the step
+        if rng.random() < 0.03:
+            assert patient.add(other) == prompt.add(other)
+        for _ in range(rng.choice([0, 1, 1, 5])):
+            assert_same(patient.sample(2), prompt.sample(2))
+            waited += bool(patient._steps.count)
+    assert_same(patient.all(), prompt.all())
+    assert waited > 500 or capacity == 3
 
 
 def test_single_steps_are_placed_as_if_nothing_had_been_drawn_ahead():

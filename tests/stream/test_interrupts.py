@@ -104,7 +104,7 @@ def test_single_steps_that_were_given_an_id_are_kept_once(stride):
         )
         assert given.setdefault(id, x) == x
 
-    at_every_moment(lambda: (add(), add(), len(buffer)), add)
+    at_every_moment(lambda: (add(), buffer.sample(1), add(), buffer.ids), add)
     rows = buffer.all()
     x = rows["action"]
     assert x[list(given)].tolist() == list(given.values()) and (x.diff() > 0).all()
