@@ -27,7 +27,7 @@ from pipeline.policy.references import (
     used_by,
     variables,
 )
-from pipeline.policy.weights import SharedWeights
+from pipeline.policy.weights import SharedWeights, separate
 
 log = logging.getLogger("pipeline")
 
@@ -41,10 +41,17 @@ class Copy(NamedTuple):
     #: What the policy acts with.
     networks: list[nn.Module]
     pointers: list[Variable]
+    #: Where its layers hold shared buffers.
+    places: list[Variable]
 
     def use(self) -> None:
         for pointer in self.pointers:
             assign(*pointer)
+
+    def share_again(self) -> None:
+        """A layer may have replaced a buffer while acting."""
+        for place in self.places:
+            assign(*place)
 
 
 class Original:
@@ -57,7 +64,8 @@ class Original:
 
     def copy(self) -> Copy:
         """With the starting weights, as an earlier copy may have changed even their shapes."""
-        memo: Memo = {id(x): x for x in self.weights.tensors}
+        shared: Memo = {id(x): x for x in self.weights.tensors}
+        memo = shared.copy()
         self.weights.back_to_start()
         for x in self._tensors:
             if not x.is_leaf and id(x) not in memo:  # which torch would refuse to copy
@@ -80,7 +88,11 @@ class Original:
         networks = [memo.get(id(x), x) for x in self._networks]
         for network in networks:
             _prepare(network, self.spec.policy_device)
-        return Copy(copies[0], copies[1:], networks, pointers)
+        for network in self._enrichers_networks:
+            memo.get(id(network), network).eval()
+        holders = [layer._buffers for network in networks for layer in network.modules()]
+        places = [each for x in holders for each in variables(x) if id(each[2]) in shared]
+        return Copy(copies[0], copies[1:], networks, pointers, places)
 
     @cached_property
     def weights(self) -> SharedWeights:
@@ -89,7 +101,9 @@ class Original:
             return SharedWeights([], [])  # the learner may be training these very ones
         for network in self._networks:
             _prepare(network, self.spec.policy_device)
-        return SharedWeights(state_of(owner(self.spec.policy)).values(), self._tensors)
+        if isinstance(policy := owner(self.spec.policy), nn.Module):
+            separate(policy)
+        return SharedWeights(state_of(policy).values(), self._tensors)
 
     def check_fingerprints(self, learners: list[int]) -> None:
         """Once. A network that differs may be one that is never called, so it is no error."""
@@ -103,6 +117,10 @@ class Original:
     @cached_property
     def _networks(self) -> list[nn.Module]:
         return networks_of(self.spec.policy)
+
+    @cached_property
+    def _enrichers_networks(self) -> list[nn.Module]:
+        return [network for each in self.spec.enrichments for network in networks_of(each)]
 
     @cached_property
     def _tensors(self) -> list[torch.Tensor]:

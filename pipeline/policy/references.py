@@ -20,8 +20,8 @@ from pipeline.data.tensors import bytes_of
 Variable = tuple[Any, Any, Any]
 _CONTAINERS = (list, dict, OrderedDict)
 #: With more entries, one of these holds data and not layers, and would take seconds to go through.
-_TABLES, _MOST_ENTRIES = (list, dict, tuple, set, deque), 4096
-_MOST_OBJECTS = 2**16  # for the same reason, as data can be nested
+_TABLES, MOST_ENTRIES = (list, dict, tuple, set, deque), 4096
+MOST_OBJECTS = 2**16  # for the same reason, as data can be nested
 
 
 def used_by(*code: Any) -> Iterator[Any]:
@@ -43,7 +43,15 @@ def networks_of(policy: Any) -> list[nn.Module]:
 def fingerprints(networks: Iterable[nn.Module]) -> set[int]:
     """A checksum of each of their weights."""
     weights = (x for net in networks for x in net.state_dict().values() if is_plain_tensor(x))
-    return {zlib.crc32(bytes_of(x).numpy(force=True).data) for x in weights}
+    return set(map(checksum, weights))
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(bytes_of(tensor).numpy(force=True).data)
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def is_plain_tensor(x: Any) -> bool:
@@ -54,7 +62,7 @@ def reachable(*roots: Any) -> Iterator[Any]:
     """Nearest first. It leaves out classes, Python modules and large tables."""
     queue = deque(roots)
     seen: dict[int, Any] = {}
-    while queue and len(seen) < _MOST_OBJECTS:
+    while queue and len(seen) < MOST_OBJECTS:
         x = queue.popleft()
         if id(x) in seen or _is_beyond(x):
             continue
@@ -63,7 +71,7 @@ def reachable(*roots: Any) -> Iterator[Any]:
         if type(x) is FunctionType:
             inside = [value for _, _, value in variables(x)]
         else:
-            own = _attributes(x)
+            own = attributes(x)
             inside = [*own.values(), *(each for each in gc.get_referents(x) if each is not own)]
         queue += filter(gc.is_tracked, inside)
 
@@ -82,7 +90,7 @@ def variables(x: Any) -> Iterator[Variable]:
         for name in ("__defaults__", "__kwdefaults__", "__dict__"):
             yield x, name, getattr(x, name)
     else:
-        holder = x if type(x) in _CONTAINERS else _attributes(x)
+        holder = x if type(x) in _CONTAINERS else attributes(x)
         for key, value in enumerate(holder) if type(holder) is list else holder.items():
             yield holder, key, value
 
@@ -96,15 +104,16 @@ def assign(holder: Any, key: Any, value: Any) -> None:
 
 def named_by(function: FunctionType) -> Iterator[Variable]:
     """Its global variables. Those of a library lead to all the library, and hardly to a policy."""
-    if not _is_installed(function.__globals__):
-        for name in dict.fromkeys(_global_names(function.__code__)):
+    if not is_installed(function.__globals__):
+        loads = (op for op in instructions(function.__code__) if op.opname == "LOAD_GLOBAL")
+        for name in dict.fromkeys(op.argval for op in loads):
             yield function.__globals__, name, function.__globals__.get(name)
 
 
 def users_globals() -> Iterator[Variable]:
     """The variables of all imported modules that are not libraries."""
-    for scope in map(_attributes, list(sys.modules.values())):
-        if not _is_installed(scope):
+    for scope in map(attributes, list(sys.modules.values())):
+        if not is_installed(scope):
             yield from ((scope, name, value) for name, value in list(scope.items()))
 
 
@@ -112,18 +121,19 @@ def _is_beyond(x: Any) -> bool:
     if type(x) is dict and "__builtins__" in x:  # a module's globals
         return True
     if issubclass(type(x), _TABLES):
-        return len(x) > _MOST_ENTRIES
+        return len(x) > MOST_ENTRIES
     return issubclass(type(x), (type, ModuleType, FrameType))
 
 
-def _global_names(code: CodeType) -> Iterator[str]:
-    yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Also those of the functions that it defines."""
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _global_names(constant)
+            yield from instructions(constant)
 
 
-def _attributes(x: Any) -> dict[str, Any]:
+def attributes(x: Any) -> dict[str, Any]:
     try:
         found = object.__getattribute__(x, "__dict__")
     except AttributeError:
@@ -131,7 +141,7 @@ def _attributes(x: Any) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
-def _is_installed(scope: dict[str, Any]) -> bool:
+def is_installed(scope: dict[str, Any]) -> bool:
     package = str(scope.get("__name__")).partition(".")[0]
     known = package == "pipeline" or package in sys.stdlib_module_names
     return known or "-packages/" in str(scope.get("__file__"))

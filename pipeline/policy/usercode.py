@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from pipeline.data.spec import Spec
 from pipeline.policy import context
 from pipeline.policy.copying import Original
 from pipeline.policy.pulse import RESTARTS, Pulse
-from pipeline.policy.versions import LoadedPolicy, Settings
+from pipeline.policy.versions import LoadedPolicy, Settings, Snapshot
 
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 _TRACEBACK_CHARS = 20_000
@@ -45,30 +45,41 @@ def hosting(spec: Spec, role: str, pulse: Pulse | None) -> Iterator[Callable[[bo
 class UserCode:
     def __init__(self, original: Original, role: str, pulse: Pulse) -> None:
         self.spec, self.pulse, self._original, self._role = original.spec, pulse, original, role
+        self.device = torch.device(self.spec.policy_device)
         self._loaded: LoadedPolicy | None = None
 
-    def receive(self, version: int, tensors: np.ndarray, settings: Settings) -> None:
-        self.version, self.settings, self._tensors = version, settings, torch.from_numpy(tensors)
+    def receive(
+        self, version: int, tensors: np.ndarray, settings: Settings, training: bool
+    ) -> None:
+        self.settings = settings
+        self._snapshot = Snapshot(version, torch.from_numpy(tensors), settings, training)
 
     def policy(self) -> LoadedPolicy:
-        """The long-lived copy of the policy, at the version last received."""
+        """The copy of the policy that is in use, at the version last received."""
         # An enricher may go back to a version that lacks a setting, which `configure` cannot undo.
         if self._loaded is None or not self._loaded.configured <= self.settings.keys():
-            self._loaded = self._fresh_policy()
+            self._loaded = LoadedPolicy(self._original)
         self._loaded.use()
-        if self._loaded.version != self.version:
-            self._loaded.load(self.version, self._tensors, self.settings)
+        if self._loaded.version != self._snapshot.version:
+            self._loaded.load(self._snapshot)
         return self._loaded
 
-    @contextmanager
-    def passing_policy(self) -> Iterator[LoadedPolicy]:
-        """A fresh copy, which leaves the long-lived one as it was."""
-        with self._original.weights.kept():
-            yield self._fresh_policy()
+    def start_afresh(self) -> None:
+        """Makes a new copy, which has the starting weights until `policy` is called.
 
-    def building(self) -> AbstractContextManager[None]:
-        """For building environments, as one may copy the policy to be its fixed opponent."""
-        return self._original.weights.as_at_start()
+        Build environments in between, as one may copy the policy to be its fixed opponent.
+        """
+        self._loaded = LoadedPolicy(self._original)
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """After the block, the present copy is in use again, and as it was."""
+        lasting = self._loaded
+        try:
+            with self._original.weights.kept():
+                yield
+        finally:
+            self._loaded = lasting
 
     def forget_policy(self) -> None:
         self._loaded = None
@@ -97,11 +108,6 @@ class UserCode:
                 return Outcome(None, restarts, f"{report}\nmax_restarts is {spec.max_restarts}.")
             cells[RESTARTS] += 1
             restarts += (report if len(restarts) < _FULL_REPORTS else report[:100],)
-
-    def _fresh_policy(self) -> LoadedPolicy:
-        loaded = LoadedPolicy(self._original)
-        loaded.load(self.version, self._tensors, self.settings)
-        return loaded
 
     def _describe(self, worker: int, error: Exception) -> str:
         where = f"worker {worker}"

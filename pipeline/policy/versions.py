@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from pipeline.data.blocks import BYTE, empty
 from pipeline.data.schema import differences
 from pipeline.data.spec import Spec, describe_weights, owner, state_of
 from pipeline.data.tensors import bytes_of
 from pipeline.policy.copying import Original
-from pipeline.policy.references import fingerprints, is_plain_tensor, networks_of, reachable
+from pipeline.policy.references import fingerprints, networks_of
 from pipeline.policy.shortcuts import add_shortcuts
 
 Settings = dict[str, Any]
-#: The methods that workers call. Others may well name a network that only the learner needs.
-_CALLED = ("__call__", "forward", "value", "q_values")
+_UNLOADED = 2**63  # no version has this number
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,31 +30,35 @@ class Snapshot:
     #: fingerprints of any weights that the policy uses all the same.
     tensors: torch.Tensor
     settings: Settings
+    #: The policy's mode. A layer may keep its weights in another form in eval mode, as LoRA's do.
+    training: bool = False
 
 
 class Snapshotter:
     """Copies the weights of policies that are built like the spec's."""
 
     def __init__(self, spec: Spec) -> None:
-        self._policy, self._enrichments = _uncompiled(spec.policy), spec.enrichments
+        self._policy, self._method = _uncompiled(spec.policy), _method(spec.policy)
         self._described = describe_weights(self._policy)
         self._kinds = {name: (x.dtype, x.shape) for name, x in state_of(self._policy).items()}
 
     def first(self) -> Snapshot:
         marks = {"": torch.tensor(sorted(self._unsent_weights), dtype=torch.int64, device="cpu")}
-        return Snapshot(0, _flatten(state_of(self._policy) or marks), {})
+        return Snapshot(0, _flatten(state_of(self._policy) or marks), {}, _training(self._policy))
 
-    def copy(self, policy: Any, same_code: bool = False) -> torch.Tensor:
-        """The copy stays on the policy's device, so a version that is never sent costs no sync."""
+    def take(self, version: int, policy: Any, settings: Settings) -> Snapshot:
+        """The copy stays on the policy's device, so a version that is never sent costs no sync.
+
+        A negative version is to be evaluated, and so must be of the code that workers have.
+        """
+        if version < 0 and inspect.ismethod(policy) and _method(policy) != self._method:
+            raise _other_code(f"method {_method(policy)}", self._method)
         policy, expected = _uncompiled(policy), type(self._policy).__name__
         stateless = not hasattr(policy, "state_dict")
         if (stateless and policy is not self._policy) or (
-            same_code and type(policy).__name__ != expected
+            version < 0 and type(policy).__name__ != expected
         ):
-            raise TypeError(
-                f"Only weights and settings are sent to workers, never code, so this "
-                f"{type(policy).__name__} cannot stand in for the run's own {expected}."
-            )
+            raise _other_code(type(policy).__name__, expected)
         if self._unsent_weights:
             raise TypeError(
                 "The policy uses a network that is in no state_dict of its own, so those weights "
@@ -64,27 +68,12 @@ class Snapshotter:
         if {name: (x.dtype, x.shape) for name, x in state.items()} != self._kinds:
             different = differences(describe_weights(policy), self._described, "the run's policy")
             raise ValueError(f"These weights do not fit: {different}.")
-        return _flatten(state)
+        return Snapshot(version, _flatten(state), settings, _training(policy))
 
     @cached_property
     def _unsent_weights(self) -> set[int]:
         """If the policy has no weights of its own, the fingerprints of those that it uses."""
         return set() if self._kinds else fingerprints(networks_of(self._policy))
-
-    def unsent(self, with_settings: bool) -> str | None:
-        """What a user who publishes the policy may believe to be sent, though it is not."""
-        if not hasattr(self._policy, "state_dict"):
-            return None if with_settings else "The policy has no state_dict, so it stays as it was"
-        sent = {x.data_ptr() for x in state_of(self._policy).values()}
-        acting = [getattr(type(self._policy), name, None) for name in _CALLED]
-        for x in filter(is_plain_tensor, reachable(self._policy, *acting, *self._enrichments)):
-            if x.requires_grad and x.is_leaf and x.data_ptr() not in sent:
-                return (
-                    f"The policy or an enricher uses a trainable tensor of shape {list(x.shape)} "
-                    "outside the policy's state_dict, such as a layer in a plain list or a global "
-                    "network. That stays as it was"
-                )
-        return None
 
 
 class LoadedPolicy:
@@ -94,29 +83,31 @@ class LoadedPolicy:
     """
 
     def __init__(self, original: Original) -> None:
-        self.spec, self.version, self._original = original.spec, 0, original
+        self.spec, self._original = original.spec, original
         self.device, made = torch.device(self.spec.policy_device), original.copy()
         self.call, self.enrichments, self.use = made.policy, made.enrichments, made.use
-        self.policy = owner(self.call)
+        self.policy, self._share_again = owner(self.call), made.share_again
+        self.version = _UNLOADED
         self.configured: set[str] = set()
+        layers = self.policy.modules() if isinstance(self.policy, nn.Module) else ()
+        self._has_modes = any(type(layer).train is not nn.Module.train for layer in layers)
         self.use()
         for network in made.networks:
             add_shortcuts(network, self)
 
-    @torch.inference_mode()  # the policy may have replaced its buffers while acting
-    def load(self, version: int, tensors: torch.Tensor, settings: Settings) -> None:
+    @torch.inference_mode()  # the policy may have replaced its weights' memory while acting
+    def load(self, snapshot: Snapshot) -> None:
+        self._share_again()
         if state := state_of(self.policy):
-            names = sorted(state)
-            pieces = tensors.split([state[name].nbytes for name in names])
-            for name, piece in zip(names, pieces, strict=True):
-                like = state[name]
-                aligned = piece.clone() if piece.storage_offset() % like.itemsize else piece
-                state[name] = aligned.view(like.dtype).view(like.shape)
-            self.policy.load_state_dict(state)
-        elif len(tensors):
-            self._original.check_fingerprints(tensors.numpy().view(np.int64).tolist())
-        self.configure(settings)
-        self.version = version
+            if self._has_modes:
+                self.policy.train(snapshot.training)
+            self.policy.load_state_dict(_unflatten(snapshot.tensors, state))
+            if self._has_modes:
+                self.policy.eval()
+        elif len(snapshot.tensors):
+            self._original.check_fingerprints(snapshot.tensors.numpy().view(np.int64).tolist())
+        self.configure(snapshot.settings)
+        self.version = snapshot.version
 
     @torch.inference_mode()
     def configure(self, settings: Settings) -> None:
@@ -145,6 +136,39 @@ def _flatten(state: dict[str, torch.Tensor]) -> torch.Tensor:
         flat = torch.from_numpy(empty((sum(piece.nbytes for piece in pieces),), BYTE))
         return torch.cat(pieces, out=flat) if pieces else flat
     return torch.cat([piece.to(pieces[0].device) for piece in pieces])
+
+
+def _unflatten(flat: torch.Tensor, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Fills in `state`, which has the metadata that `load_state_dict` reads."""
+    names = sorted(state)
+    pieces = dict(zip(names, flat.split([state[name].nbytes for name in names]), strict=True))
+    firsts: dict[tuple[int, int], str] = {}
+    for name, piece in pieces.items():
+        like = state[name]
+        twin = firsts.setdefault((like.data_ptr(), like.nbytes), name)
+        if twin != name and not piece.equal(pieces[twin]):
+            raise ValueError(
+                f"The policy's {twin} and {name} were one tensor when the run started, but have "
+                "been published with different values. Make them separate from the start."
+            )
+        aligned = piece.clone() if piece.storage_offset() % like.itemsize else piece
+        state[name] = aligned.view(like.dtype).view(like.shape)
+    return state
+
+
+def _other_code(given: str, own: str) -> TypeError:
+    return TypeError(
+        f"Only weights and settings are sent to workers, never code, so this {given} cannot "
+        f"stand in for the run's own {own}."
+    )
+
+
+def _method(policy: Any) -> str:
+    return str(policy.__name__) if inspect.ismethod(policy) else "forward"
+
+
+def _training(policy: Any) -> bool:
+    return isinstance(policy, nn.Module) and bool(policy.training)
 
 
 def _uncompiled(policy: Any) -> Any:

@@ -6,16 +6,17 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
-from pipeline.policy.references import is_plain_tensor
+from pipeline.policy.references import is_plain_tensor, memory_of
 
 
 class SharedWeights:
     """Of these `tensors`, the ones that are `published`, and views of them."""
 
     def __init__(self, published: Iterable[Any], tensors: Iterable[torch.Tensor]) -> None:
-        theirs = {_memory(x) for x in published if is_plain_tensor(x) and x.numel()}
-        self.tensors = [x for x in tensors if _memory(x) in theirs]
+        theirs = {memory_of(x) for x in published if is_plain_tensor(x) and x.numel()}
+        self.tensors = [x for x in tensors if memory_of(x) in theirs]
         memo: dict[int, Any] = {}
         for x in self.tensors:  # multiprocessing passes them in memory that the sender shares
             x.data = copy.deepcopy(x.detach(), memo)
@@ -30,17 +31,23 @@ class SharedWeights:
         finally:
             restore()
 
-    @contextmanager
-    def as_at_start(self) -> Iterator[None]:
-        with self.kept():
-            self.back_to_start()
-            yield
+
+def separate(policy: nn.Module) -> None:
+    """Parts any weights that overlap, as a target network's may until its first update."""
+    published, end = policy.state_dict(), 0
+    named = (*policy.named_parameters(), *policy.named_buffers())
+    weights = [x for name, x in named if name in published and is_plain_tensor(x)]
+    for x in sorted(weights, key=torch.Tensor.data_ptr):
+        if x.data_ptr() < end:
+            x.data = x.detach().clone()
+        else:
+            end = x.data_ptr() + x.nbytes
 
 
 def _save(tensors: list[torch.Tensor]) -> Callable[[], None]:
     """Returns a call that gives each its present memory again, with the present values."""
     before = [x.data for x in tensors]
-    distinct = {_memory(x): x for x in before}.values()
+    distinct = {memory_of(x): x for x in before}.values()
     whole = [x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage()) for x in distinct]
     saved = [memory.clone() for memory in whole]
 
@@ -52,7 +59,3 @@ def _save(tensors: list[torch.Tensor]) -> Callable[[], None]:
             x.data = data
 
     return restore
-
-
-def _memory(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()

@@ -67,7 +67,8 @@ class Session:
             return  # it will be replayed
         snapshot: Snapshot = entry.snapshot
         if snapshot.version != self._sent_version:
-            weights = Weights(self.tickets.run, snapshot.version, snapshot.settings)
+            run, version = self.tickets.run, snapshot.version
+            weights = Weights(run, version, snapshot.settings, snapshot.training)
             self._link.send(weights, [snapshot.tensors.numpy(force=True)])
             self._sent_version = snapshot.version
         self._link.send(entry.ticket)

@@ -6,6 +6,7 @@ import os
 import time
 import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from itertools import count
 from pathlib import Path
@@ -17,6 +18,7 @@ from pipeline.data.chunk import Chunk
 from pipeline.data.ids import adjacent, join_ids
 from pipeline.data.spec import MAX_SEED, Spec
 from pipeline.policy.randomness import Use, seeds
+from pipeline.policy.unsent import Unsent
 from pipeline.policy.versions import Snapshot, Snapshotter
 from pipeline.stream.crew import Crew
 from pipeline.stream.debt import Debt
@@ -59,8 +61,7 @@ class Stream:
 
     def __init__(self, spec: Spec, endpoint: str, crew: Crew, insecure: bool = False) -> None:
         self.spec, self.endpoint = spec, endpoint
-        self._snapshotter = Snapshotter(spec)
-        self._checked = False
+        self._snapshotter, self._unsent = Snapshotter(spec), Unsent(spec)
         first = self._snapshotter.first()
         codec.check_size("The weights", first.tensors.nbytes, codec.MAX_WEIGHTS_BYTES)
         self._session = Session(spec, endpoint, crew, insecure)
@@ -192,10 +193,8 @@ class Stream:
         if policy is None and not settings:
             policy = self.spec.policy
         self._feed.snapshot = self._snapshot(self._feed.snapshot.version + 1, policy, settings)
-        if policy is not None and not self._checked:
-            self._checked = True
-            if unsent := self._snapshotter.unsent(bool(settings)):
-                log.warning("%s in the workers.", unsent)
+        if policy is not None:
+            self._unsent.check(policy, configured=bool(self._feed.snapshot.settings))
         return self._feed.snapshot.version
 
     def reset(self, seed: int | None = None) -> None:
@@ -269,8 +268,8 @@ class Stream:
             merged = merged | plain
             codec.encode(Weights(MAX_SEED, version, merged))  # refuses now what could not be sent
         if policy is None:
-            return Snapshot(version, latest.tensors, merged)
-        return Snapshot(version, self._snapshotter.copy(policy, same_code=version < 0), merged)
+            return replace(latest, version=version, settings=merged)
+        return self._snapshotter.take(version, policy, merged)
 
     def _next_into(self, buffer: Buffer) -> Sequence[int]:
         """A chunk that the buffer refuses stays in the stream."""

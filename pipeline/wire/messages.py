@@ -71,6 +71,8 @@ class Weights(_Message):
     run: Count
     version: int
     settings: dict[str, Any] = {}
+    #: Whether they were taken from a policy in training mode.
+    training: bool = False
 
 
 class Job(Struct, omit_defaults=True, gc=False):

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from pipeline.data.part import Part
 from pipeline.data.schema import Columns
@@ -37,11 +36,12 @@ def evaluate(
     spec = code.spec
     with ExitStack() as stack:
         (own,) = seeds(seed, Use.EVALUATING, job.worker)
-        stack.enter_context(own_random_state(own, torch.device(spec.policy_device)))
-        loaded = stack.enter_context(code.passing_policy())
+        stack.enter_context(own_random_state(own, code.device))
+        stack.enter_context(code.aside())
+        code.start_afresh()
         count = min(job.episodes, spec.envs_per_worker)
-        with code.building():
-            envs = stack.enter_context(open_envs(spec, count, code.pulse, render=bool(job.video)))
+        envs = stack.enter_context(open_envs(spec, count, code.pulse, render=bool(job.video)))
+        loaded = code.policy()
         envs.configure(code.settings)
         runner = Runner(envs, loaded, seed, Use.EVALUATING, (job.worker, 0))
         video: Columns = {}

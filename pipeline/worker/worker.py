@@ -55,7 +55,7 @@ class _Run:
 
     def handle(self, message: Message, body: Body) -> Reply | None:
         if isinstance(message, Weights):
-            self._code.receive(message.version, join(body), message.settings)
+            self._code.receive(message.version, join(body), message.settings, message.training)
         elif isinstance(message, Ticket):
             answer, body = self._outbox.answer(message, self._fill)
             if answer.shared and not message.host:  # the learner could not open it
@@ -70,7 +70,6 @@ class _Run:
 
     def _start_over(self) -> None:
         self._envs = self._epoch = None
-        self._code.forget_policy()
         self._closing.close()
 
     def _fill(self, ticket: Ticket) -> Reply:
@@ -119,14 +118,14 @@ class _Run:
     def _prepare(self, ticket: Ticket) -> LoadedPolicy:
         """Brings the policy and the environments to the state that the ticket names."""
         code, spec = self._code, self._spec
-        loaded = code.policy()
         # A successor starts at a later ticket or after more restarts, so it repeats nothing.
         key = (ticket.worker, ticket.age, 0 if self._envs else code.pulse.cells[RESTARTS])
         if self._envs is None:
-            seed_globals(seeds(ticket.seed, Use.BUILDING, *key)[0], loaded.device)
+            code.start_afresh()
+            seed_globals(seeds(ticket.seed, Use.BUILDING, *key)[0], code.device)
             opening = open_envs(spec, spec.envs_per_worker, code.pulse)
-            with code.building():
-                self._envs = self._closing.enter_context(opening)
+            self._envs = self._closing.enter_context(opening)
+        loaded = code.policy()
         self._envs.configure(code.settings)
         self._settings = code.settings
         if ticket.epoch != self._epoch:

@@ -18,7 +18,7 @@ from pipeline.policy.copying import Original
 from pipeline.policy.pulse import Pulse
 from pipeline.policy.references import used_by
 from pipeline.policy.usercode import UserCode
-from pipeline.policy.versions import LoadedPolicy, Snapshotter
+from pipeline.policy.versions import LoadedPolicy, Snapshot, Snapshotter
 from tests.helpers import assert_same
 from tests.toys import Counter, Sampler, Stamp
 
@@ -97,7 +97,7 @@ def load(*args, **options):
 
 
 def at(loaded, number, scale):
-    loaded.load(1, torch.tensor([float(number)]).view(torch.uint8), {"scale": scale})
+    loaded.load(Snapshot(1, torch.tensor([float(number)]).view(torch.uint8), {"scale": scale}))
     return loaded
 
 
@@ -179,7 +179,7 @@ def test_loading_leaves_alone_the_weights_of_a_learner_in_this_process_or_in_sha
 def test_an_older_version_has_none_of_a_newer_ones_settings():
     code = UserCode(Original(pl.Spec(Counter, Scaled())), "enricher", Pulse())
     for version, settings in enumerate([{}, {"scale": 5}, {}]):
-        code.receive(version % 2, np.ones(1, np.float32).view(np.uint8), settings)
+        code.receive(version % 2, np.ones(1, np.float32).view(np.uint8), settings, False)
         assert code.policy().call(OBS).item() == settings.get("scale", 1)
 
 
@@ -188,10 +188,10 @@ def test_a_function_whose_network_is_not_the_learners_gets_a_warning(caplog):
         net = Stamp(number)
         return pl.Spec(Counter, lambda obs: net(obs))
 
-    first = Snapshotter(spec(1)).first().tensors
-    LoadedPolicy(Original(spec(1))).load(0, first, {})
+    first = Snapshotter(spec(1)).first()
+    LoadedPolicy(Original(spec(1))).load(first)
     assert not caplog.text
-    LoadedPolicy(Original(spec(2))).load(0, first, {})
+    LoadedPolicy(Original(spec(2))).load(first)
     assert "other weights here than in the learner" in caplog.text
 
 
@@ -228,23 +228,69 @@ def test_a_template_on_the_meta_device_stays_there():
     template = Stamp().to("meta")
     policy.route = lambda obs: torch.func.functional_call(template, policy.net.state_dict(), obs)
     assert at(load(policy), 2, 1).call(OBS).item() == 2
-    assert Snapshotter(pl.Spec(Counter, policy)).unsent(False) is None
 
 
-def test_publishing_warns_once_of_what_it_leaves_out(caplog):
-    listed = Stamp()
-    listed.heads = [nn.Linear(3, 1, bias=False)]
-    assert Snapshotter(pl.Spec(Counter, Sampler())).unsent(False) is None
-    assert "no state_dict" in Snapshotter(pl.Spec(Counter, abs)).unsent(False)
-    with pl.Pipeline(Counter, listed, workers=1) as pipe:
-        pipe.publish(), pipe.publish(listed)
-    assert caplog.text.count("tensor of shape [1, 3] outside the policy's state_dict") == 1
-    critic = nn.Linear(5, 1, bias=False)
-    spec = pl.Spec(Counter, Stamp(), enrich=lambda chunk, policy: critic(chunk))
-    assert "[1, 5]" in Snapshotter(spec).unsent(False)
-    for method, warned in (("forward", True), ("loss", False)):
-        policy = type("Policy", (Stamp,), {method: lambda self, obs: critic(obs)})()
-        assert bool(Snapshotter(pl.Spec(Counter, policy)).unsent(False)) == warned
+def sent(own, published):
+    """A worker's copy of `own`, once it has been sent the other's weights."""
+    snapshot = Snapshotter(pl.Spec(Counter, own)).take(1, published, {})
+    loaded = load(own)
+    loaded.load(snapshot)
+    return loaded
+
+
+def test_a_target_network_that_starts_on_the_same_memory_is_kept_apart():
+    def pair(*numbers):
+        return nn.ModuleDict({"online": Stamp(numbers[0]), "target": Stamp(numbers[1])})
+
+    own = pair(1, 0)
+    own.target.load_state_dict(own.online.state_dict(), assign=True)
+    assert [x.item() for x in sent(own, pair(2, 3)).policy.state_dict().values()] == [2, 3]
+    own.target = own.online
+    assert sent(own, pair(4, 4)).policy.target(OBS).item() == 4
+    with pytest.raises(ValueError, match=r"online.number and target.number were one tensor"):
+        sent(own, pair(2, 3))
+
+
+class Folding(Stamp):
+    """In eval mode it adds `extra` into its number, as LoRA's layers do."""
+
+    def __init__(self, extra):
+        super().__init__(1)
+        self.extra = nn.Parameter(torch.tensor(float(extra)))
+
+    def train(self, mode=True):
+        self.number.data += (self.training - mode) * self.extra.data
+        return super().train(mode)
+
+
+@pytest.mark.parametrize("at_start", [False, True])
+@pytest.mark.parametrize("published", [False, True])
+def test_weights_are_loaded_in_the_mode_that_they_were_taken_in(at_start, published):
+    loaded = sent(Folding(2).train(at_start), Folding(4).train(published))
+    assert loaded.call(OBS).item() == 5 and not loaded.policy.training
+
+
+def test_a_buffer_that_acting_replaces_is_shared_again_by_the_next_version():
+    policy = Scaled()
+    policy.net = nn.Module()
+    policy.net.register_buffer("number", torch.zeros(1))
+    loaded = load(policy)
+    loaded.policy.net.number = loaded.policy.net.number + 1
+    assert at(loaded, 3, 1).policy.net.number == policy.net.number == 3
+
+
+def test_only_the_runs_own_method_can_be_evaluated():
+    policy = Scaled()
+    for own, given in [(policy, policy.forward), (policy.route, Scaled().route)]:
+        assert Snapshotter(pl.Spec(Counter, own)).take(-1, given, {}).version == -1
+    with pytest.raises(TypeError, match="method route cannot stand in for the run's own forward"):
+        Snapshotter(pl.Spec(Counter, policy)).take(-1, policy.route, {})
+
+
+def test_an_enrichers_networks_are_in_eval_mode():
+    own, outside = nn.Sequential(nn.Dropout(1)), nn.Dropout(1)
+    first, second = load(None, enrich=[own, lambda x: outside(x)]).enrichments
+    assert first(OBS) == second(OBS) == 1
 
 
 def test_an_imported_module_has_the_learners_arguments_and_networks(tmp_path, monkeypatch):
@@ -282,7 +328,7 @@ def test_a_network_outside_the_state_dict_is_in_eval_mode_and_cannot_be_publishe
     policy = {"function": lambda obs: agent.nets[0](obs), "object": Plain(), "module": Empty()}
     spec = pl.Spec(Counter, policy[kind])
     with pytest.raises(TypeError, match="in no state_dict of its own"):
-        Snapshotter(spec).copy(spec.policy)
+        Snapshotter(spec).take(1, spec.policy, {})
     load(spec.policy)
     assert not agent.nets[0].training
 
@@ -294,7 +340,7 @@ def test_a_compiled_policy_and_the_plain_one_have_the_same_weights():
     wrapper._orig_mod = plain  # as torch.compile makes it, without its seconds of imports
     first = Snapshotter(pl.Spec(Counter, plain)).first().tensors
     for own, given in ((plain, wrapper), (wrapper, plain)):
-        assert_same(Snapshotter(pl.Spec(Counter, own)).copy(given, same_code=True), first)
+        assert_same(Snapshotter(pl.Spec(Counter, own)).take(-1, given, {}).tensors, first)
 
 
 def test_closures_parametrizations_and_the_default_dtype_reach_workers(request):
