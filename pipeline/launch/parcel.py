@@ -6,6 +6,7 @@ import marshal
 import sys
 import warnings
 from dataclasses import dataclass, replace
+from pickle import PickleBuffer
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
@@ -14,6 +15,8 @@ import cloudpickle
 from pipeline.data.spec import Spec, owner
 
 log = logging.getLogger("pipeline")
+
+_LARGE_BYTES = 2**20
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -34,6 +37,8 @@ class Parcel:
     """A spec that stays sealed until its own process opens it, with what a supervisor must know."""
 
     sealed: bytes
+    #: Its large NumPy arrays. Forked processes use them in place, and so share their pages.
+    arrays: list[bytearray]
     #: Gymnasium's registry, an entry at a time, so that ids registered at run time exist there too.
     registry: dict[str, bytes]
     path: list[str]
@@ -51,10 +56,8 @@ class Parcel:
 
         from pipeline.policy.enrichers import GAE
 
-        file = io.BytesIO()
         try:
-            pickling = SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler)
-            torch.save((spec, _imported_networks(spec)), file, pickling)
+            sealed, arrays = _pickled((spec, _imported_networks(spec)))
         except Exception as error:
             raise TypeError(
                 f"env, policy and enrich are copied to other processes, but this failed: {error}. "
@@ -64,8 +67,8 @@ class Parcel:
         dtype = str(torch.get_default_dtype()).removeprefix("torch.")
         registry, limits = _seal_registry(spec.env), (spec.max_restarts, spec.step_timeout)
         uses_gae = any(isinstance(each, GAE) for each in spec.enrichments)
-        sealed = file.getvalue()
-        return cls(sealed, registry, sys.path, sys.argv, dtype, spec.terms(), *limits, uses_gae)
+        code = sealed, arrays, registry
+        return cls(*code, sys.path, sys.argv, dtype, spec.terms(), *limits, uses_gae)
 
     def open(self) -> Spec:
         import gymnasium as gym
@@ -82,12 +85,31 @@ class Parcel:
         # Importing an environment's package registers its ids again.
         warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
         # On the CPU, so that only workers whose policy_device is a GPU ever touch one.
-        opened = torch.load(io.BytesIO(self.sealed), map_location="cpu", weights_only=False)
+        opened = torch.load(io.BytesIO(self.sealed), "cpu", weights_only=False, buffers=self.arrays)
         spec: Spec = opened[0]
         for (module, name), network in opened[1].items():
             if module in sys.modules:
                 setattr(sys.modules[module], name, network)
         return spec
+
+
+def _pickled(code: object) -> tuple[bytes, list[bytearray]]:
+    """By `torch.save`, with copies of the large arrays apart."""
+    import torch
+
+    file, arrays = io.BytesIO(), []
+
+    def is_small(array: PickleBuffer) -> bool:
+        if large := array.raw().nbytes >= _LARGE_BYTES:
+            arrays.append(bytearray(array.raw()))
+        return not large
+
+    class Pickler(_Pickler):
+        def __init__(self, file: io.BytesIO, protocol: int) -> None:
+            super().__init__(file, protocol, buffer_callback=is_small)
+
+    torch.save(code, file, SimpleNamespace(__name__="cloudpickle", Pickler=Pickler), 5)
+    return file.getvalue(), arrays
 
 
 def _imported_networks(spec: Spec) -> dict[tuple[str, str], Any]:

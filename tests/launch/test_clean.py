@@ -121,6 +121,19 @@ def test_an_id_registered_at_run_time_and_an_environment_with_a_lock(monkeypatch
             assert pipe.collect(episodes=1).mean_length == 2
 
 
+def test_large_arrays_reach_workers_as_they_were_and_are_theirs_to_change():
+    table = np.asfortranarray(np.arange(2**18).reshape(-1, 4))
+
+    def policy(obs):
+        table[-1, 0] += 1
+        return torch.full([len(obs)], table[-1, 0] - table[-2, 0])
+
+    with pl.Pipeline(Counter, policy, horizon=3) as pipe:
+        table[-1] = 0
+        for _ in range(2):
+            assert next(pipe).tensors()["action"][:, 0].tolist() == [5, 6, 7]
+
+
 def test_what_cannot_be_copied_is_explained():
     with pytest.raises(TypeError, match=r"copied to other processes.*lock"):
         pl.Pipeline(partial(Counter, on_step=threading.Lock()))
