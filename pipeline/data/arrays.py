@@ -2,20 +2,25 @@
 
 import math
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pipeline.data.blocks import empty
+from pipeline.data.checks import whole
 from pipeline.data.kernel import kernel
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID, Part
 from pipeline.data.schema import Columns, as_array, check_names, differences, leaves_of
+from pipeline.data.spec import MAX_FRAME_STACK
 from pipeline.data.tree import flatten, rename, show
 
 _SCALARS = {REWARD: np.float32, TERMINATED: np.bool_, TRUNCATED: np.bool_, VALID: np.bool_}
 
 
-def part_from_arrays(given: dict[str, Any], after: Part | None) -> Part:
+def part_from_arrays(
+    given: dict[str, Any], after: Part | None = None, frame_stack: int | None = None
+) -> Part:
     """Copies `[T, E, ...]` arrays. Wherever `next_obs` is not the next `obs`, the rows are cut."""
     obs, next_obs, columns = _sorted_out(given)
     cut, frames, finals = columns[TERMINATED] | columns[TRUNCATED], {}, {}
@@ -26,12 +31,40 @@ def part_from_arrays(given: dict[str, Any], after: Part | None) -> Part:
     for path, later in next_obs.items():
         finals[path] = later.reshape(cut.size, *later.shape[2:]).compress(cut.ravel(), axis=0)
     part = Part(columns, frames, cut, finals, key=os.urandom(8))
+    if frame_stack is not None:
+        part = _unstacked(part, next_obs, whole("frame_stack", frame_stack, 1, MAX_FRAME_STACK))
     if after is not None:
-        if after.cut.shape[1] != cut.shape[1] or part.schema != after.schema:
+        form = part.cut.shape[1], part.schema, part.frame_stack
+        if form != (after.cut.shape[1], after.schema, after.frame_stack):
             raise ValueError("`after` has other columns or environments, so it is not continued.")
         part.follows, part.restarted = after.key, np.zeros(cut.shape[1], np.bool_)
         for path in frames:
-            _mark_changes(frames[path][0], after.frames[path][-1], part.restarted)
+            _mark_changes(frames[path][0], after.last_obs(path), part.restarted)
+    return part
+
+
+def _unstacked(stacked: Part, next_obs: Columns, depth: int) -> Part:
+    """The same rows with each frame once, if their stacks can be put together again from that."""
+    frames, finals, wrong = {}, {}, np.zeros_like(stacked.cut)
+    for path, stacks in stacked.frames.items():
+        if stacks.shape[2:3] != (depth,):
+            shape = next_obs[path].shape
+            raise ValueError(f"{show(path)} has shape {shape}, but must start [T, E, {depth}].")
+        frames[path] = np.concatenate([stacks[0, :, :-1].swapaxes(0, 1), stacks[:, :, -1]])
+        frames[path] = np.ascontiguousarray(frames[path])
+        finals[path] = stacked.finals[path][:, -1].copy()
+    part = replace(stacked, frames=frames, finals=finals, frame_stack=depth)
+    for path, later in next_obs.items():
+        part.read_obs(path, again := empty(later.shape, later.dtype))
+        _mark_changes(again, stacked.frames[path][:-1], wrong)
+        part.read_next_obs(path, again)
+        _mark_changes(again, later, wrong)
+    if len(rows := np.argwhere(wrong & part.columns[VALID])):
+        raise ValueError(
+            f"The stacks of row {rows[0].tolist()} are not like FrameStackObservation's: next_obs "
+            "must be obs moved on by one frame, and an episode must start with its first frame "
+            "repeated. Only a chunk's first step may start with any stack."
+        )
     return part
 
 

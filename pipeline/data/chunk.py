@@ -1,6 +1,7 @@
 """Time-major experience, as users read it."""
 
 import math
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -38,7 +39,7 @@ class Chunk:
         index: int = 0,
         worker: int | None = 0,
         policy_version: int = 0,
-        seed: int = 0,
+        seed: int | None = None,
     ) -> None:
         self.parts = parts
         self.index = index
@@ -59,20 +60,23 @@ class Chunk:
         terminated: Any,
         truncated: Any,
         after: "Chunk | None" = None,
+        frame_stack: int | None = None,
         **extras: Any,
     ) -> "Chunk":
         """Copies your own `[T, E, ...]` arrays or tensors, or dicts and tuples of them.
 
         `after` is the chunk that this one continues. Two rows are steps of one episode only if the
         first has no flag set and its `next_obs` is the second's `obs`.
+
+        With `frame_stack`, observations are stacks of that many frames, and each frame is kept
+        once. Such a chunk fits a buffer that a run with that `frame_stack` feeds.
         """
         from pipeline.data.arrays import part_from_arrays  # workers need not load numba
 
         given = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
         given |= {"terminated": terminated, "truncated": truncated, **extras}
-        if after is None:
-            return cls([part_from_arrays(given, None)])
-        return cls([part_from_arrays(given, after.parts[0])], index=after.index + 1)
+        part = part_from_arrays(given, after.parts[0] if after else None, frame_stack)
+        return cls([part], index=after.index + 1 if after else 0)
 
     @cached_property
     def steps(self) -> int:
@@ -92,7 +96,8 @@ class Chunk:
     ) -> Iterator[Batch]:
         """Every transition once, in batches of `size` and one of what is left.
 
-        Each call shuffles anew, from the run's seed and not from the global random state.
+        Each call shuffles anew. That depends on the run's seed or, for your own arrays, on their
+        values, and never on the global random state.
         """
         size, device = whole("size", size, 1), torch.device(device)
         ready, names = self._ready.setdefault(device, {}), self._names(columns)
@@ -134,7 +139,10 @@ class Chunk:
 
     @cached_property
     def _rng(self) -> np.random.Generator:
-        return np.random.default_rng([self._seed, self.index])
+        seed = self._seed
+        if seed is None:  # so that a user's chunks, which all have index 0, are not shuffled alike
+            seed = sum(zlib.crc32(x.tobytes()) for x in self.parts[0].columns.values())
+        return np.random.default_rng([seed, self.index])
 
     @cached_property
     def _shape(self) -> tuple[int, int]:

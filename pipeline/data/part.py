@@ -127,6 +127,12 @@ class Part:
         stacked[ends, -1] = self.finals[path][stacks[ends, -1] - len(frames)]
         return np.asarray(stacked if self.frame_stack else stacked[:, 0])
 
+    def last_obs(self, path: Path) -> np.ndarray:
+        """[E, ...]: the `obs` that would come after the last row."""
+        if self.frame_stack:
+            return np.asarray(self.flat_frames(path)[self.stacks[-1]])
+        return np.asarray(self.frames[path][-1])
+
     def _stack(self, path: Path, stacks: np.ndarray, out: np.ndarray) -> None:
         """In pieces that stay in cache: a rollout's share of `out` is written by way of a copy."""
         frames, stacks = self.flat_frames(path), stacks[: len(out)]

@@ -201,6 +201,27 @@ class ReplayBuffer:
         """All storage, on the host and the device."""
         return self._store.nbytes
 
+    @property
+    def gamma(self) -> float:
+        """Like `n_step`, it can be changed at any time, for all the rows held."""
+        return self._view.gamma
+
+    @gamma.setter
+    def gamma(self, gamma: float) -> None:
+        self._read_with(gamma=gamma)
+
+    @property
+    def n_step(self) -> int:
+        return self._view.n_step
+
+    @n_step.setter
+    def n_step(self, n_step: int) -> None:
+        self._read_with(n_step=n_step)
+
+    @property
+    def window(self) -> tuple[int, int] | None:
+        return self._view.window
+
     # Priorities
 
     def update_priorities(self, ids: Any, values: Any) -> None:
@@ -290,15 +311,20 @@ class ReplayBuffer:
         if self.shared and self._store.pid != os.getpid():
             self._steps = None  # that episode is another process's
         self._store.refresh()
-        if self._steps and not (patient and self._steps.can_wait):
+        if self._steps and not (patient and self._steps.can_wait(self._view.n_step - 1)):
             self._steps.flush()
         while self._updates:
             self._prioritize(*self._updates.pop(0)())
 
     def _rings(self) -> np.ndarray:
         """Which ids are live, with any steps that are still saved up."""
-        self._catch_up(patient=True)
+        self._catch_up(patient=not self._view.window)  # which could reach rows that they evict
         return self._shards.after(self._steps.count if self._steps else 0)
+
+    @locked
+    def _read_with(self, /, **changes: Any) -> None:
+        self._stop_drawing_ahead()
+        self._view = replace(self._view, **changes)
 
     def _wanted(self, columns: Sequence[str] | None) -> list[str] | None:
         if columns is None or self._store.schema is None:
@@ -316,7 +342,7 @@ class ReplayBuffer:
     ) -> Batch:
         ids, weights = self._store.draw(rings, n, count)
         if self._steps:
-            self._steps.flush_for(ids)
+            self._steps.flush_for(ids, self._view.n_step - 1)
         return self._view.read(self._store, spaced(ids, n), weights, target, columns)
 
     def _stop_drawing_ahead(self) -> None:
@@ -327,7 +353,7 @@ class ReplayBuffer:
         if self.shared or self._updates or self._steps is None:
             self._catch_up()
         self._stop_drawing_ahead()
-        self._steps = self._steps or Steps(self._store, step, self._view.reach)
+        self._steps = self._steps or Steps(self._store, step)
         return self._steps.add(step, *outcome)
 
     def _prioritize(self, ids: Any, values: Any) -> None:

@@ -4,6 +4,7 @@ Each shard is a ring: a run of the store's slots, which its own ids 0, 1, ... go
 row by that id with the shard's number in the bits from 48 up.
 """
 
+import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ import numpy as np
 from pipeline.data.ids import id_array
 from pipeline.data.kernel import kernel
 from pipeline.replay.memory import Memory
+
+log = logging.getLogger("pipeline")
 
 #: A ring's counters: it holds its own ids `FIRST <= id < END`, in `SIZE` slots from `START`.
 FIRST, END, START, SIZE = range(4)
@@ -40,6 +43,7 @@ class Shards:
         self.rings[:, START], self.rings[:, SIZE] = sizes.cumsum() - sizes, sizes
         #: By shard, as Python's integers.
         self.first, self.end, self.start, self.size = (column.data for column in self.rings.T)
+        self._overflowed = False
 
     def after(self, coming: int) -> np.ndarray:
         """The rings as they will be, once the only shard has been given so many more rows."""
@@ -78,7 +82,8 @@ class Shards:
     def place(self, worker: int, rng: np.random.Generator) -> int:
         """The shard for this worker's next rows."""
         if not self.rules.balanced:
-            return worker % self.count
+            self._check_use(shard := worker % self.count)
+            return shard
         lengths = self.rings[:, END] - self.rings[:, FIRST]
         odds = 1 / lengths if lengths.all() else lengths == 0
         return int(rng.choice(self.count, p=odds / odds.sum()))
@@ -100,6 +105,17 @@ class Shards:
             due = (seen * min(n, total) + rounding) // total
             yield shard, due - given
             given = due
+
+    def _check_use(self, shard: int) -> None:
+        if not self._overflowed and self.end[shard] > self.size[shard]:
+            self._overflowed = True
+            if idle := self.end.tolist().count(0):
+                log.warning(
+                    "The pool is evicting rows, though %d of its %d shards have had none. Give it "
+                    'no more shards than there are workers, or placement="balanced".',
+                    idle,
+                    self.count,
+                )
 
 
 def named(shard: int, first: int, end: int) -> range:

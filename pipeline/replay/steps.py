@@ -20,10 +20,10 @@ class Steps:
     """Call `flush` before anything else reads or changes the store.
 
     A uniform sample seldom draws one of the newest few rows. So if the steps `can_wait`, it needs
-    only their `count`, and `flush_for`. `reach` is the view's.
+    only their `count`, and `flush_for`. A sample reads `reach` steps on from a drawn row.
     """
 
-    def __init__(self, store: Store, first: dict[str, Any], reach: int | None) -> None:
+    def __init__(self, store: Store, first: dict[str, Any]) -> None:
         schema = store.schema or _schema_of(first, store)
         store.admit(schema, None)
         self._store, self._shard, self.count = store, 0, 0
@@ -49,15 +49,8 @@ class Steps:
         self._start = self._end = 0
         #: From this id on, all rows are steps of ours.
         self._since = 0
-        plain = not (store.tree or store.shards.count > 1 or store.shards.in_blocks)
-        self._reach = reach if plain else None
+        self._patient = not (store.tree or store.shards.count > 1 or store.shards.in_blocks)
         self._flushing = False
-
-    @property
-    def can_wait(self) -> bool:
-        """Whether the rows that lead to those saved up are known to be the `reach` before them."""
-        known = self._reach is not None and self._start - self._reach >= self._since
-        return known and not self._flushing
 
     def add(self, step: dict[str, Any], reward: float, terminated: bool, truncated: bool) -> range:
         """The id that the step will have."""
@@ -93,9 +86,13 @@ class Steps:
             raise
         self.count, self._finals, self._flushing = 0, {}, False
 
-    def flush_for(self, ids: np.ndarray) -> None:
+    def can_wait(self, reach: int) -> bool:
+        """Only if the rows that lead to those saved up are known to be the ones just before."""
+        return self._patient and self._start - reach >= self._since and not self._flushing
+
+    def flush_for(self, ids: np.ndarray, reach: int) -> None:
         """Flushes if reading these rows would lead to a step that is saved up."""
-        if self.count and ids.item(ids.argmax()) >= self._start - (self._reach or 0):
+        if self.count and ids.item(ids.argmax()) + reach >= self._start:
             self.flush()
 
     def _checked(self, step: dict[str, Any]) -> Columns:
@@ -152,6 +149,6 @@ def _schema_of(step: dict[str, Any], store: Store) -> Schema:
     """Of a buffer's first step. If that is refused, the buffer must stay without a schema."""
     step = step | {"reward": 0.0, "terminated": False, "truncated": False}
     rows = {path: as_array(leaf, path)[None, None] for path, leaf in flatten(step).items()}
-    part = part_from_arrays(unflatten(rows), None)
+    part = part_from_arrays(unflatten(rows))
     store.initial_priorities(part)
     return part.schema

@@ -100,7 +100,10 @@ class Store:
         elif schema != self.schema or frame_stack != self.frame_stack:
             found: dict[Any, Any] = {("frame_stack",): frame_stack, **schema}
             held: dict[Any, Any] = {("frame_stack",): self.frame_stack, **self.schema}
-            raise ValueError(f"These rows do not fit: {differences(found, held, 'the buffer')}.")
+            why = differences(found, held, "the buffer")
+            if frame_stack != self.frame_stack:
+                why += ". For stacks of your own, give Chunk.from_arrays the run's frame_stack"
+            raise ValueError(f"These rows do not fit: {why}.")
 
     def initial_priorities(self, part: Part) -> np.ndarray | None:
         """The checked values of a part's `priority` column, if it has one that counts."""

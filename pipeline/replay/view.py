@@ -15,6 +15,7 @@ from pipeline.replay import walk
 from pipeline.replay.store import Store
 
 _MAX_STEPS = 2**20
+_OF_LATER_STEPS = {"reward", "discount", "terminated", "truncated", "next_obs", "next_state"}
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,6 @@ class View:
                 raise TypeError(f"window must be a pair (before, after), not {self.window!r}.")
             sides = tuple(whole("Each side of window", side, 0, _MAX_STEPS) for side in self.window)
             object.__setattr__(self, "window", sides)
-
-    @property
-    def reach(self) -> int | None:
-        """How many steps on from a drawn row it reads. None if it may also read earlier ones."""
-        return None if self.window else self.n_step - 1
 
     def own_names(self, weighted: bool) -> list[str]:
         """Of the columns that it adds."""
@@ -63,9 +59,10 @@ class View:
             computed |= {("mask",): window >= 0, ("anchor",): anchor}
             shape, flat = window.shape, window.ravel()
         n, depth, names = len(flat), store.depth, store.names
+        n_step = 1 if columns is not None and _OF_LATER_STEPS.isdisjoint(columns) else self.n_step
         values, flags = np.empty((2, n), np.float32), np.empty((2, n), np.bool_)
         plan = walk.transitions(
-            store.rows, rings, store.frames, flat, depth, self.n_step, self.gamma, values, flags
+            store.rows, rings, store.frames, flat, depth, n_step, self.gamma, values, flags
         )
         if self.window:
             values, flags = values.reshape(2, *shape), flags.reshape(2, *shape)

@@ -127,8 +127,8 @@ class Stream:
     ) -> Iterator[Batch]:
         """Feeds `buffer` and yields samples of it, with all its columns or only these.
 
-        Once the buffer has `min_size` rows (by default, one batch), exactly `samples_per_insert`
-        rows are drawn for each further row added, also across calls.
+        Once the buffer has been given `min_size` rows (by default, one batch), exactly
+        `samples_per_insert` rows are drawn for each further row added, also across calls.
         """
         batch_size = whole("batch_size", batch_size, 1)
         positive("samples_per_insert", samples_per_insert)

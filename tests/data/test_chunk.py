@@ -38,6 +38,47 @@ def test_arrays_come_back_as_they_went_in(device):
     assert_same(flat, {"obs": {"a": obs["a"][valid], "b": (obs["b"][0][valid],)}})
 
 
+def test_your_own_chunks_are_shuffled_by_their_values():
+    def order(value):
+        chunk = episode(range(50), value=np.full((50, 1), value))
+        return next(chunk.minibatches(50))["reward"].tolist()
+
+    assert order(1) == order(1) != order(2)
+
+
+@pytest.mark.parametrize("stack", [1, 3])
+def test_your_own_stacks_fill_a_buffer_as_a_workers_do(stack):
+    source, own = Source(random.Random(2), stack, count()), None
+    buffers = [pl.ReplayBuffer(200, n_step=3) for _ in range(2)]
+    for step in range(60):
+        if step % 10 == 9:
+            source.restart()
+        chunk = source.chunk()[0]
+        own = pl.Chunk.from_arrays(**chunk.tensors(), after=own, frame_stack=stack)
+        assert_same(own.transitions(), chunk.transitions())
+        buffers[0].add(chunk), buffers[1].add(own)
+    assert_same(buffers[0].all(), buffers[1].all())
+    assert buffers[0].nbytes == buffers[1].nbytes
+
+
+def test_stacks_that_could_not_be_put_together_again_are_refused():
+    def chunk(obs, next_obs, frame_stack=2):
+        flags = np.zeros((len(obs), 1), bool)
+        rest = dict.fromkeys(("action", "reward", "terminated", "truncated"), flags)
+        obs, next_obs = np.array([obs, next_obs])[:, :, None]
+        return pl.Chunk.from_arrays(obs=obs, next_obs=next_obs, frame_stack=frame_stack, **rest)
+
+    (buffer := pl.ReplayBuffer(9)).add(chunk([[0, 1], [5, 5]], [[1, 2], [5, 6]]))
+    with pytest.raises(ValueError, match=r"row \[1, 0\] are not like"):
+        chunk([[0, 1], [0, 5]], [[1, 2], [5, 6]])
+    with pytest.raises(ValueError, match=r"row \[0, 0\] are not like"):
+        chunk([[0, 1]], [[2, 3]])
+    with pytest.raises(ValueError, match=r"must start \[T, E, 3\]"):
+        chunk([[0, 1]], [[1, 2]], frame_stack=3)
+    with pytest.raises(ValueError, match="from_arrays the run's frame_stack"):
+        buffer.add(chunk([[0, 1]], [[1, 2]], frame_stack=None))
+
+
 @pytest.mark.filterwarnings("error")
 def test_editing_changes_nothing_else():
     given = arrays()

@@ -52,7 +52,7 @@ def test_samples_are_those_of_drawing_one_at_a_time(pool, window, device, tmp_pa
 def test_chosen_columns_are_those_of_a_whole_sample(options, device):
     rng = random.Random(0)
     chunk = Source(rng, 3, count()).chunk()[0]
-    whole, partial = buffers = [pl.ReplayBuffer(40, device, **options) for _ in range(2)]
+    whole, partial = buffers = [pl.ReplayBuffer(40, device, n_step=3, **options) for _ in range(2)]
     for buffer in buffers:
         buffer.add(chunk)
     names = list(whole.all())
@@ -87,6 +87,16 @@ def test_steps_that_are_still_saved_up_are_drawn_like_any_others(capacity, n_ste
             waited += bool(patient._steps.count)
     assert_same(patient.all(), prompt.all())
     assert waited > 500 or capacity == 3
+
+
+def test_gamma_and_n_step_can_be_changed_between_samples():
+    changed, built = with_samples_ready(), pl.ReplayBuffer(1000, gamma=0.5, n_step=4)
+    built.add(episode(range(1000)))
+    changed.gamma, changed.n_step = 0.5, 4
+    with pytest.raises(ValueError, match="n_step must be between"):
+        changed.n_step = 0
+    batch = changed.sample(32)
+    assert_same(batch, {name: x[batch["id"]] for name, x in built.all().items()})
 
 
 def test_single_steps_are_placed_as_if_nothing_had_been_drawn_ahead():

@@ -148,7 +148,7 @@ def test_batches_draw_exactly_the_asked_rows_per_row_added():
         assert pipe.stats().ids == range(160)
 
 
-def test_batches_warm_up_again_only_after_rows_are_dropped():
+def test_batches_warm_up_again_only_after_rows_are_dropped(caplog):
     with pl.Pipeline(Counter, **SMALL) as pipe:
         pool, steps = pl.Pool(32, shards=4), []  # two workers fill only half of it
         for call in range(4):
@@ -157,6 +157,7 @@ def test_batches_warm_up_again_only_after_rows_are_dropped():
             next(pipe.batches(pool, 8, min_size=24))
             steps.append(pipe.stats().steps)
     assert steps == [32, 40, 48, 80]
+    assert caplog.text.count("2 of its 4 shards have had none") == 1
 
 
 @pytest.mark.parametrize("order", ["strict", "arrival"])
