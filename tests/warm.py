@@ -119,6 +119,7 @@ def _serve(inbox, orders):
     """Until its input closes. Each child leaves through here too, and exits as programs do."""
     global _orders
     inbox, _orders = socket.socket(fileno=inbox), socket.socket(fileno=orders)
+    sys.modules["triton"] = None  # frozen objects are never freed, which it reports at every exit
     gc.disable()
     for module in _PRELOADED:
         importlib.import_module(f"pipeline.{module}")
