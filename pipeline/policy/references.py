@@ -20,8 +20,8 @@ from pipeline.data.tensors import bytes_of
 Variable = tuple[Any, Any, Any]
 _CONTAINERS = (list, dict, OrderedDict)
 #: With more entries, one of these holds data and not layers, and would take seconds to go through.
-_TABLES, MOST_ENTRIES = (list, dict, tuple, set, deque), 4096
-MOST_OBJECTS = 2**16  # for the same reason, as data can be nested
+_TABLES, _MOST_ENTRIES = (list, dict, tuple, set, deque), 4096
+_MOST_OBJECTS = 2**16  # for the same reason, as data can be nested
 
 
 def used_by(*code: Any) -> Iterator[Any]:
@@ -62,7 +62,7 @@ def reachable(*roots: Any) -> Iterator[Any]:
     """Nearest first. It leaves out classes, Python modules and large tables."""
     queue = deque(roots)
     seen: dict[int, Any] = {}
-    while queue and len(seen) < MOST_OBJECTS:
+    while queue and len(seen) < _MOST_OBJECTS:
         x = queue.popleft()
         if id(x) in seen or _is_beyond(x):
             continue
@@ -121,7 +121,7 @@ def _is_beyond(x: Any) -> bool:
     if type(x) is dict and "__builtins__" in x:  # a module's globals
         return True
     if issubclass(type(x), _TABLES):
-        return len(x) > MOST_ENTRIES
+        return len(x) > _MOST_ENTRIES
     return issubclass(type(x), (type, ModuleType, FrameType))
 
 

@@ -49,7 +49,7 @@ class UserCode:
         self._loaded: LoadedPolicy | None = None
 
     def receive(
-        self, version: int, tensors: np.ndarray, settings: Settings, training: bool
+        self, version: int, tensors: np.ndarray, settings: Settings, training: tuple[bool, ...]
     ) -> None:
         self.settings = settings
         self._snapshot = Snapshot(version, torch.from_numpy(tensors), settings, training)

@@ -30,8 +30,8 @@ class Snapshot:
     #: fingerprints of any weights that the policy uses all the same.
     tensors: torch.Tensor
     settings: Settings
-    #: The policy's mode. A layer may keep its weights in another form in eval mode, as LoRA's do.
-    training: bool = False
+    #: The mode of each of the policy's `_modal_layers`.
+    training: tuple[bool, ...] = ()
 
 
 class Snapshotter:
@@ -39,12 +39,13 @@ class Snapshotter:
 
     def __init__(self, spec: Spec) -> None:
         self._policy, self._method = _uncompiled(spec.policy), _method(spec.policy)
+        self._has_modes = bool(_modal_layers(self._policy))
         self._described = describe_weights(self._policy)
         self._kinds = {name: (x.dtype, x.shape) for name, x in state_of(self._policy).items()}
 
     def first(self) -> Snapshot:
         marks = {"": torch.tensor(sorted(self._unsent_weights), dtype=torch.int64, device="cpu")}
-        return Snapshot(0, _flatten(state_of(self._policy) or marks), {}, _training(self._policy))
+        return Snapshot(0, _flatten(state_of(self._policy) or marks), {}, self._modes(self._policy))
 
     def take(self, version: int, policy: Any, settings: Settings) -> Snapshot:
         """The copy stays on the policy's device, so a version that is never sent costs no sync.
@@ -68,7 +69,10 @@ class Snapshotter:
         if {name: (x.dtype, x.shape) for name, x in state.items()} != self._kinds:
             different = differences(describe_weights(policy), self._described, "the run's policy")
             raise ValueError(f"These weights do not fit: {different}.")
-        return Snapshot(version, _flatten(state), settings, _training(policy))
+        return Snapshot(version, _flatten(state), settings, self._modes(policy))
+
+    def _modes(self, policy: Any) -> tuple[bool, ...]:
+        return tuple(bool(x.training) for x in _modal_layers(policy)) if self._has_modes else ()
 
     @cached_property
     def _unsent_weights(self) -> set[int]:
@@ -89,8 +93,7 @@ class LoadedPolicy:
         self.policy, self._share_again = owner(self.call), made.share_again
         self.version = _UNLOADED
         self.configured: set[str] = set()
-        layers = self.policy.modules() if isinstance(self.policy, nn.Module) else ()
-        self._has_modes = any(type(layer).train is not nn.Module.train for layer in layers)
+        self._modal_layers = _modal_layers(_uncompiled(self.policy))
         self.use()
         for network in made.networks:
             add_shortcuts(network, self)
@@ -99,11 +102,11 @@ class LoadedPolicy:
     def load(self, snapshot: Snapshot) -> None:
         self._share_again()
         if state := state_of(self.policy):
-            if self._has_modes:
-                self.policy.train(snapshot.training)
+            for layer, training in zip(self._modal_layers, snapshot.training, strict=False):
+                layer.train(training)
             self.policy.load_state_dict(_unflatten(snapshot.tensors, state))
-            if self._has_modes:
-                self.policy.eval()
+            for layer in self._modal_layers:
+                layer.eval()
         elif len(snapshot.tensors):
             self._original.check_fingerprints(snapshot.tensors.numpy().view(np.int64).tolist())
         self.configure(snapshot.settings)
@@ -142,10 +145,10 @@ def _unflatten(flat: torch.Tensor, state: dict[str, torch.Tensor]) -> dict[str, 
     """Fills in `state`, which has the metadata that `load_state_dict` reads."""
     names = sorted(state)
     pieces = dict(zip(names, flat.split([state[name].nbytes for name in names]), strict=True))
-    firsts: dict[tuple[int, int], str] = {}
+    firsts: dict[object, str] = {}
     for name, piece in pieces.items():
         like = state[name]
-        twin = firsts.setdefault((like.data_ptr(), like.nbytes), name)
+        twin = firsts.setdefault((like.data_ptr(), like.dtype, like.shape, like.stride()), name)
         if twin != name and not piece.equal(pieces[twin]):
             raise ValueError(
                 f"The policy's {twin} and {name} were one tensor when the run started, but have "
@@ -167,8 +170,14 @@ def _method(policy: Any) -> str:
     return str(policy.__name__) if inspect.ismethod(policy) else "forward"
 
 
-def _training(policy: Any) -> bool:
-    return isinstance(policy, nn.Module) and bool(policy.training)
+def _modal_layers(policy: Any) -> list[nn.Module]:
+    """Those that may keep their weights in another form in eval mode, as LoRA's do.
+
+    In one that has its own `eval` too, `train` may be something else altogether.
+    """
+    layers = policy.modules() if isinstance(policy, nn.Module) else ()
+    own = (x for x in layers if type(x).train is not nn.Module.train)
+    return [x for x in own if type(x).eval is nn.Module.eval]
 
 
 def _uncompiled(policy: Any) -> Any:

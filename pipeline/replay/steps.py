@@ -28,7 +28,9 @@ class Steps:
         store.admit(schema, None)
         self._store, self._shard, self.count = store, 0, 0
         fitting = _MOST_BYTES // sum(row_bytes(schema).values())
-        self._room = 1 if store.memory.shared else max(1, min(_MOST_STEPS, fitting))
+        # Other processes must see each step, and what a pool drops depends on how rows are grouped.
+        prompt = store.memory.shared or store.shards.in_blocks
+        self._room = 1 if prompt else max(1, min(_MOST_STEPS, fitting))
         arrays = {
             p: np.ones((self._room + 1, 1, *shape), dtype) for p, (dtype, shape) in schema.items()
         }
@@ -49,7 +51,7 @@ class Steps:
         self._start = self._end = 0
         #: From this id on, all rows are steps of ours.
         self._since = 0
-        self._patient = not (store.tree or store.shards.count > 1 or store.shards.in_blocks)
+        self._patient = not store.tree and store.shards.count == 1
         self._flushing = False
 
     def add(self, step: dict[str, Any], reward: float, terminated: bool, truncated: bool) -> range:

@@ -194,7 +194,7 @@ class Stream:
             policy = self.spec.policy
         self._feed.snapshot = self._snapshot(self._feed.snapshot.version + 1, policy, settings)
         if policy is not None:
-            self._unsent.check(policy, configured=bool(self._feed.snapshot.settings))
+            self._unsent.check(policy, self._feed.snapshot.settings)
         return self._feed.snapshot.version
 
     def reset(self, seed: int | None = None) -> None:

@@ -71,8 +71,8 @@ class Weights(_Message):
     run: Count
     version: int
     settings: dict[str, Any] = {}
-    #: Whether they were taken from a policy in training mode.
-    training: bool = False
+    #: The mode that each layer with a `train` method of its own was in.
+    training: tuple[bool, ...] = ()
 
 
 class Job(Struct, omit_defaults=True, gc=False):

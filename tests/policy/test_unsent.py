@@ -24,21 +24,32 @@ class Moments:
 
 
 class Agent(nn.Module):
+    epsilon = 1.0
+
     def __init__(self):
         super().__init__()
         self.net, self.heads = nn.Linear(1, 1), [nn.Linear(1, 1)]
-        self.epsilon, self.scale, self.calls, self.updates = 1.0, 1, 0, 0
+        self.scale = self.level = self.calls = self.updates = self.extra = 1
+        self.scratch, self.odd = torch.zeros(1), torch.ones(2, dtype=torch.cfloat).conj()
+        self.table = torch.zeros(1).expand(2**20, 2**20)
         self.moments, self.args = Moments(), SimpleNamespace(temperature=np.nan, lr=1)
         self.register_buffer("mask", torch.ones(1), persistent=False)
 
     def configure(self, scale):
         self.scale = scale
 
+    def get_extra_state(self):
+        return torch.tensor(self.extra)
+
+    def set_extra_state(self, state):
+        self.extra = state.item()
+
     def features(self, obs):
         return normalize(self.moments.centre(obs)) * self.mask * self.args.temperature
 
     def act(self, obs):
-        self.calls += 1
+        self.calls += self.level + self.extra
+        obs = obs + self.scratch.zero_() + self.table[0, 0] + self.odd[0].imag
         return self.heads[0](self.net(self.features(obs))) * self.epsilon * self.scale
 
     def loss(self, obs):
@@ -49,12 +60,12 @@ def bonus(chunk, policy):
     return {"bonus": frozen(chunk) * CONFIG["noise"]}
 
 
-def warning(caplog, change, configured=False):
+def warning(caplog, change, settings=()):
     agent = Agent()
     unsent = Unsent(pl.Spec(Counter, agent.act, enrich=bonus))
     with torch.no_grad():
         change(agent)
-    unsent.check(agent, configured)
+    unsent.check(agent, settings)
     return caplog.text
 
 
@@ -80,8 +91,9 @@ def test_what_is_sent_or_is_the_learners_own_business_gets_none(caplog):
     def train(agent):
         agent.eval().net.weight.add_(1), critic.number.add_(1), agent.configure(2)
         agent.calls = agent.updates = agent.args.lr = agent.moments.count = CONFIG["step"] = 7
+        agent.level, agent.extra, agent.scratch[0] = 7, 7, 7
 
-    assert not warning(caplog, train, configured=True)
+    assert not warning(caplog, train, ["level"])
 
 
 def test_a_late_change_is_noticed_and_reported_once(caplog):
@@ -94,7 +106,7 @@ def test_a_late_change_is_noticed_and_reported_once(caplog):
 
 
 def test_publishing_a_policy_without_weights_says_that_it_does_nothing(caplog):
-    Unsent(pl.Spec(Counter, abs)).check(abs, configured=True)
+    Unsent(pl.Spec(Counter, abs)).check(abs, ["level"])
     assert not caplog.text
-    Unsent(pl.Spec(Counter, abs)).check(abs, configured=False)
+    Unsent(pl.Spec(Counter, abs)).check(abs, ())
     assert "no state_dict" in caplog.text

@@ -179,7 +179,7 @@ def test_loading_leaves_alone_the_weights_of_a_learner_in_this_process_or_in_sha
 def test_an_older_version_has_none_of_a_newer_ones_settings():
     code = UserCode(Original(pl.Spec(Counter, Scaled())), "enricher", Pulse())
     for version, settings in enumerate([{}, {"scale": 5}, {}]):
-        code.receive(version % 2, np.ones(1, np.float32).view(np.uint8), settings, False)
+        code.receive(version % 2, np.ones(1, np.float32).view(np.uint8), settings, ())
         assert code.policy().call(OBS).item() == settings.get("scale", 1)
 
 
@@ -266,8 +266,13 @@ class Folding(Stamp):
 @pytest.mark.parametrize("at_start", [False, True])
 @pytest.mark.parametrize("published", [False, True])
 def test_weights_are_loaded_in_the_mode_that_they_were_taken_in(at_start, published):
-    loaded = sent(Folding(2).train(at_start), Folding(4).train(published))
-    assert loaded.call(OBS).item() == 5 and not loaded.policy.training
+    loaded = sent(*map(nn.Sequential, [Folding(2).train(at_start), Folding(4).train(published)]))
+    assert loaded.call(OBS).item() == 5 and not loaded.policy[0].training
+
+
+def test_a_method_named_train_that_is_no_mode_switch_is_not_called():
+    agent = type("Agent", (Stamp,), {"train": None, "eval": lambda self: self})
+    assert sent(agent(1), agent(2)).call(OBS).item() == 2
 
 
 def test_a_buffer_that_acting_replaces_is_shared_again_by_the_next_version():

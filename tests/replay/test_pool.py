@@ -128,6 +128,10 @@ def test_rows_are_evicted_and_dropped_in_blocks():
 
     assert sizes(pl.Pool(10, shards=1, evict_block=4)) == [3, 6, 9, 8, 7, 10]
     assert sizes(pl.Pool(99, shards=1, drop_block=2, drop_every=5)) == [3, 4, 7, 8, 9, 12]
+    pool = pl.Pool(10, shards=1, drop_block=1, drop_every=3)
+    for t in range(60):
+        pool.add_step(obs=t, action=0, reward=0, next_obs=t + 1, terminated=False, truncated=False)
+    assert len(pool) == 9
 
 
 def test_shards_act_as_one_buffer():
