@@ -78,6 +78,7 @@ class Ledger:
         self._lines: dict[tuple[int, m.Lane], _Line] = {}
         self._backlog: deque[_Entry] = deque()
         self._weights: tuple[m.Weights, Body] | None = None
+        self._newest_version = 0
         self._schema: Schema | None = None
         self._figures: dict[str, Any] = {}
 
@@ -147,7 +148,7 @@ class Ledger:
         elif hello.role == "worker":
             for line in self._lines_of(member.slot):
                 for entry in line.entries:
-                    self._send_with_weights(member, entry, entry.ticket)
+                    self._send_with_weights(member, entry, self._reissued(entry.ticket))
         self._announce(member)
 
     def _expel(self, peer: Peer, reason: str) -> None:
@@ -191,6 +192,7 @@ class Ledger:
             line = self._lines[ticket.worker, ticket.lane] = _Line()
         line.acquire(ticket, self._terms["prefetch"] + 1)
         line.entries.append(_Entry(ticket, weights))
+        self._newest_version = max(self._newest_version, ticket.version)
         if worker := self.members.worker(ticket.worker):
             self._send_with_weights(worker, line.entries[-1], ticket)
 
@@ -271,6 +273,11 @@ class Ledger:
             member.weights = version
             self._out.append(Send(member.peer, *entry.weights))
         self._out.append(Send(member.peer, message, body))
+
+    def _reissued(self, ticket: m.Ticket) -> m.Ticket:
+        """In arrival order, nothing bounds how far the run has gone on without this slot."""
+        free = self._terms["order"] == "arrival" and ticket.lane == "train"
+        return replace(ticket, outdated=free and ticket.version < self._newest_version)
 
     def _lines_of(self, slot: int) -> list[_Line]:
         return [self._lines[slot, lane] for lane in m.LANES if (slot, lane) in self._lines]

@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
+import numpy as np
 import torch
-from gymnasium import Space
+from gymnasium.spaces import Box, Space
 from torch import nn
 
 import pipeline as pl
@@ -63,6 +64,12 @@ class OffPolicySettings(Settings):
         options: dict[str, Any] = {"gamma": self.gamma, "n_step": self.n_step, "seed": self.seed}
         return pl.ReplayBuffer(self.capacity, device, priority=priority, **options)
 
+    def warm_up(self, pipe: pl.Stream, buffer: pl.ReplayBuffer) -> Iterator[Metrics]:
+        """Takes the chunks that `batches` would draw nothing for, yielding after each."""
+        short = self.min_size - self.envs_per_worker * self.horizon
+        while len(buffer) < short and pipe.collect(steps=1, into=buffer).steps:
+            yield {}
+
     def batches(self, pipe: pl.Stream, buffer: pl.ReplayBuffer) -> Iterator[dict[str, Any]]:
         return pipe.batches(buffer, self.batch_size, self.samples_per_insert, self.min_size)
 
@@ -81,6 +88,10 @@ class Task:
     observations: Space[Any]
     actions: Space[Any]
     frame_stack: int | None = None
+
+
+def is_continuous(space: Space[Any]) -> TypeGuard[Box]:
+    return isinstance(space, Box) and np.issubdtype(space.dtype, np.floating)
 
 
 class Learner(ABC):

@@ -70,6 +70,7 @@ class DQN(Learner):
 
     def train(self, pipe: pl.Stream, steps: Callable[[], int]) -> Iterator[Metrics]:
         self.schedule(pipe, steps())
+        yield from self.settings.warm_up(pipe, self.buffer)
         for update, batch in enumerate(self.settings.batches(pipe, self.buffer), 1):
             metrics = self.update(batch)
             if update % self.settings.target_every == 0:

@@ -10,7 +10,15 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import pipeline as pl
-from pipeline.learners.common import Learner, Metrics, Settings, Task, changed, setting
+from pipeline.learners.common import (
+    Learner,
+    Metrics,
+    Settings,
+    Task,
+    changed,
+    is_continuous,
+    setting,
+)
 from pipeline.learners.descent import Descent
 from pipeline.learners.encoders import encoder
 from pipeline.learners.mlp import MLP, trace
@@ -34,8 +42,8 @@ class PPOSettings(Settings):
 class ActorCritic(nn.Module):
     def __init__(self, task: Task, settings: PPOSettings) -> None:
         super().__init__()
-        if not isinstance(task.actions, (spaces.Discrete, spaces.Box)):
-            raise ValueError(f"PPO needs Discrete or Box actions, not {task.actions}.")
+        if not (isinstance(task.actions, spaces.Discrete) or is_continuous(task.actions)):
+            raise ValueError(f"PPO needs Discrete or float Box actions, not {task.actions}.")
         self.shape, self.greedy = task.actions.shape or (), False
         self.first = int(task.actions.start) if isinstance(task.actions, spaces.Discrete) else None
         outputs = spaces.flatdim(task.actions)

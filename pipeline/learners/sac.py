@@ -11,7 +11,15 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import pipeline as pl
-from pipeline.learners.common import Learner, Metrics, OffPolicySettings, Task, changed, setting
+from pipeline.learners.common import (
+    Learner,
+    Metrics,
+    OffPolicySettings,
+    Task,
+    changed,
+    is_continuous,
+    setting,
+)
 from pipeline.learners.descent import Descent, flatten
 from pipeline.learners.encoders import encoder
 from pipeline.learners.mlp import MLP, lowest, trace
@@ -39,8 +47,8 @@ class Actor(nn.Module):
     def __init__(self, task: Task, hidden: int) -> None:
         super().__init__()
         space = task.actions
-        if not (isinstance(space, spaces.Box) and space.is_bounded()):
-            raise ValueError(f"SAC needs bounded Box actions, not {space}. Try PPO or DQN.")
+        if not (is_continuous(space) and space.is_bounded()):
+            raise ValueError(f"SAC needs bounded float Box actions, not {space}. Try PPO or DQN.")
         high, low = torch.tensor(space.high), torch.tensor(space.low)
         self.register_buffer("centre", ((high + low) / 2).float())
         self.register_buffer("reach", ((high - low) / 2).float().clamp(1e-8))
@@ -117,6 +125,7 @@ class SAC(Learner):
 
     def train(self, pipe: pl.Stream, steps: Callable[[], int]) -> Iterator[Metrics]:
         pipe.publish(self.policy, warming_up=len(self.buffer) < self.settings.min_size)
+        yield from self.settings.warm_up(pipe, self.buffer)
         for update, batch in enumerate(self.settings.batches(pipe, self.buffer), 1):
             metrics = self.update(batch)
             if update % _PUBLISH_EVERY == 0:

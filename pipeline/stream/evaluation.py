@@ -15,6 +15,8 @@ from pipeline.stream.session import Session, Wait
 from pipeline.stream.tickets import Open
 from pipeline.wire.messages import ORIGIN, VIDEO, Job
 
+_HINT = " An evaluation lasts until its episodes end, so an endless environment needs a TimeLimit."
+
 
 class Evaluation:
     """Each policy's episodes are split into one job per worker slot.
@@ -51,7 +53,8 @@ class Evaluation:
         """
         for policy, first in enumerate(range(0, len(self._jobs), len(self._shares))):
             numbers = range(first, first + len(self._shares))
-            parts = self._session.wait(Wait(partial(self._advance, numbers), self._awaited))
+            wait = Wait(partial(self._advance, numbers), self._awaited, hint=_HINT)
+            parts = self._session.wait(wait)
             if self._films:
                 self._films[policy].write_bytes(parts[0].columns.pop(VIDEO).tobytes())
             yield parts

@@ -38,6 +38,8 @@ class Wait[T]:
     #: The workers that could end the wait.
     awaited: Callable[[], Iterable[int]]
     timeout: float | None = None
+    #: Follows the warning about a long wait.
+    hint: str = ""
     since: float = field(default_factory=time.monotonic)
     patience: float = PATIENCE
 
@@ -203,7 +205,8 @@ class Session:
             raise TimeoutError(f"Waited {wait.timeout:g} s for {self._describe(wait)}.")
         if waited > wait.patience:
             wait.patience *= 2
-            log.warning("The learner has waited %.0f s for %s.", waited, self._describe(wait))
+            awaited = self._describe(wait)
+            log.warning("The learner has waited %.0f s for %s.%s", waited, awaited, wait.hint)
         return _SLICE if wait.timeout is None else min(_SLICE, wait.timeout - waited)
 
     def _describe(self, wait: Wait[Any]) -> str:

@@ -102,6 +102,8 @@ class Ticket(_Message):
     #: Equal on processes that can share memory.
     host: str = ""
     job: Job | None = None
+    #: It waited in a vacant slot while the run went on to later versions.
+    outdated: bool = False
 
     @property
     def lane(self) -> Lane:

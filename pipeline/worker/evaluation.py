@@ -1,10 +1,7 @@
 """A worker's share of an evaluation: fixed quotas of episodes in environments of their own."""
 
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -15,9 +12,10 @@ from pipeline.policy.randomness import Use, own_random_state, seeds
 from pipeline.policy.usercode import UserCode
 from pipeline.policy.versions import Settings
 from pipeline.wire.layout import allocate, size_of
-from pipeline.wire.messages import ORIGIN, VIDEO, Job
+from pipeline.wire.messages import ORIGIN, Job
 from pipeline.worker.envs.base import Envs
 from pipeline.worker.envs.build import open_envs
+from pipeline.worker.film import filming
 from pipeline.worker.played import Played
 from pipeline.worker.runner import Runner
 from pipeline.worker.tape import OUTCOMES
@@ -45,7 +43,7 @@ def evaluate(
         envs.configure(code.settings)
         runner = Runner(envs, loaded, seed, Use.EVALUATING, (job.worker, 0))
         video: Columns = {}
-        with _filming(envs, job.video, video) as film:
+        with filming(envs, job.video, video) as film:
             part, origin = _play(runner, envs, job, film, spec.frame_stack)
         columns = part.to_wire() | {ORIGIN: origin} | video
         if job.rows:
@@ -84,32 +82,3 @@ def _play(
             part = Part(outcomes, {}, part.cut, {})
         played.add(part, np.array(steps), ~playing)
     return played.join(job.worker)
-
-
-@contextmanager
-def _filming(envs: Envs, suffix: str, result: Columns) -> Iterator[Callable[[], None]]:
-    """Yields a call that adds a picture. The file's bytes travel to the learner as a column."""
-    if not suffix:
-        yield lambda: None
-        return
-    import imageio.v2 as imageio
-
-    fps = getattr(envs.envs[0], "metadata", {}).get("render_fps") or 30
-    options: dict[str, Any] = {"fps": fps, "macro_block_size": 2}
-    if suffix == ".gif":
-        options = {"duration": 1000 / fps, "loop": 0}
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, f"video{suffix}")
-        with imageio.get_writer(path, **options) as writer:
-
-            def film() -> None:
-                with envs.pulse:
-                    picture = envs.render()
-                if not isinstance(picture, np.ndarray):
-                    raise ValueError(
-                        'video= needs an environment built with render_mode="rgb_array".'
-                    )
-                writer.append_data(picture)
-
-            yield film
-        result[VIDEO] = np.fromfile(path, np.uint8)

@@ -19,7 +19,7 @@ class Outbox:
         kept = self._kept[ticket.lane]
         for index in [index for index in kept if index < ticket.floor]:
             del kept[index]
-        if ticket.index > self._newest[ticket.lane]:
+        if ticket.index > self._newest[ticket.lane] and not ticket.outdated:
             kept[ticket.index] = fill(ticket)
             self._newest[ticket.lane] = ticket.index
         # An older ticket was a predecessor's. Filling it now would put our chunks out of order.

@@ -79,8 +79,11 @@ def test_in_arrival_order_workers_come_and_go(start, endpoint):
         first.kill()
         eventually(lambda: trail.check(next(pipe.rollouts())).steps == 4)
         assert pipe.evaluate(episodes=1).steps == 1000
+        version = pipe.publish(Stamp())
+        read(pipe, trail)
         start("worker", "arrival", endpoint)
-        eventually(lambda: read(pipe, trail, 1)[0].worker == 0)
+        (chunk,) = eventually(lambda: [x for x in read(pipe, trail, 1) if x.worker == 0])
+        assert chunk.policy_version == version  # not that of the tickets that its slot had
         assert (len(trail.lives[0]), len(trail.lives[1]), pipe.stats().restarts) == (2, 1, 1)
 
 

@@ -90,6 +90,17 @@ def test_ctrl_c_saves_a_checkpoint_that_resumes(tmp_path, python):
     assert len(obs) == done + 512 and not torch.equal(obs[0], obs[done])
 
 
+def test_sigterm_during_the_warm_up_saves_a_checkpoint_and_outdates_any_result(tmp_path, python):
+    folder, flags = tmp_path / "run", ["--algo", "dqn", "--steps", 10**7, "--min-size", 10**6]
+    trainer = python("-m", "pipeline", "train", "CartPole-v1", *flags, "--out", folder)
+    eventually(lambda: (folder / "metrics.csv").exists(), 90)
+    (folder / "result.json").write_text("{}")
+    trainer.terminate()
+    trainer.communicate(timeout=30)
+    assert 0 < torch.load(folder / "checkpoint.pt")["progress"]["steps"] < 10**6
+    assert not (folder / "result.json").exists()
+
+
 def test_a_stored_run_plays_and_resumes(tmp_path):
     folder = shutil.copytree(FIXTURE, tmp_path / "run")
     video = tmp_path / "a.mp4"
@@ -107,6 +118,7 @@ def test_a_stored_run_plays_and_resumes(tmp_path):
         (["cartpole-v1"], "Did you mean CartPole-v1?"),
         (["LunarLander-v3"], 'pip install ".[box2d]"'),
         (["Pendulum-v1", "--algo", "dqn"], "DQN needs Discrete actions"),
+        (["CartPole-v1", "--algo", "sac"], "SAC needs bounded float Box actions"),
         (["CartPole-v1", "--tau", 0.1], "--tau is not a setting of ppo"),
         (["CartPole-v1", "--gamma", 2], "gamma must be between 0 and 1"),
         (["CartPole-v1", "--device", "abacus"], "torch cannot use 'abacus'"),

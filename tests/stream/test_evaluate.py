@@ -131,7 +131,9 @@ def test_video(tmp_path):
         with pytest.raises(ValueError, match=r".mp4 or a .gif"):
             pipe.evaluate(video=tmp_path / "a.txt")
         stats = pipe.evaluate(episodes=2, video=tmp_path / "new" / "a.mp4")
-        pipe.evaluate([Stamp(0), Stamp(1)], episodes=1, video=tmp_path / "b.gif")
+        played = pipe.evaluate([Stamp(0), Stamp(1)], episodes=1, video=tmp_path / "b.gif")
+    assert (tmp_path / "b-0.gif").read_bytes().startswith(b"GIF")
+    assert len(imageio.mimread(tmp_path / "b-0.gif")) == played[0].steps
     frames = imageio.mimread(tmp_path / "new" / "a.mp4")
     assert (len(frames), frames[0].shape) == (stats.steps, (400, 600, 3))
     assert (tmp_path / "b-0.gif").read_bytes() != (tmp_path / "b-1.gif").read_bytes()

@@ -190,21 +190,40 @@ def test_agents_leave_and_join():
     assert first["next_obs"][first["terminated"]].flatten().tolist() == [2, 2, 4, 4, 5, 5]
 
 
-def test_envpool_is_seeded_apart_in_each_worker_and_repeatably():
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_envpool_is_seeded_apart_in_each_worker_and_repeatably(wrapped):
     envpool = pytest.importorskip("envpool")
 
     def make():
-        return envpool.make_gymnasium("CartPole-v1", num_envs=3)
+        if not wrapped:
+            return envpool.make_gymnasium("CartPole-v1", num_envs=3)
+        pool = envpool.make_gymnasium("CartPole-v1", num_envs=3, seed=[1, 2, 3])
+        return gym.wrappers.vector.TransformReward(gym.vector.VectorWrapper(pool), np.negative)
 
     def starts():
         with pl.Pipeline(make, horizon=99) as pipe:
             rollout = next(pipe.rollouts())
+            pipe.evaluate(episodes=1, into=(played := pl.ReplayBuffer(500)))
         rows = rollout.transitions()
-        assert rows["terminated"].any() and (rows["reward"] == 1).all()
-        return rollout.tensors()["obs"][0]
+        assert rows["terminated"].any() and (rows["reward"] == 1 - 2 * wrapped).all()
+        return torch.cat([rollout.tensors()["obs"][0], played.all()["obs"][:1]])
 
     first = starts()
-    assert len(first.unique(dim=0)) == 6 and torch.equal(first, starts())
+    assert len(first.unique(dim=0)) == 7 and torch.equal(first, starts())
+
+
+def test_a_time_limit_can_be_changed_while_running():
+    def make():
+        env = gym.wrappers.TimeLimit(Counter(99), 3)
+        env.env.configure = lambda limit: setattr(env, "_max_episode_steps", limit)
+        return env
+
+    with pl.Pipeline(make, prefetch=0, **ONE) as pipe:
+        next(pipe)
+        pipe.publish(limit=7)
+        pipe.collect(steps=30)
+        assert [episode.length for episode in pipe.stats().records[::2]] == [3, 7, 7]
+        assert pipe.evaluate(episodes=1, limit=9).mean_length == 9
 
 
 def test_native_atari_in_both_its_modes():

@@ -86,6 +86,7 @@ class Folder:
         if learner.buffer is not None and replay:
             learner.buffer.save(self.path / replay)
         states = {name: part.state_dict() for name, part in learner.stateful().items()}
+        (self.path / "result.json").unlink(missing_ok=True)  # an extended run's is out of date
         with replacing(self.path / "checkpoint.pt") as file:
             torch.save({"progress": asdict(progress), "replay": replay, "states": states}, file)
         with replacing(self.path / "policy.pt") as file:

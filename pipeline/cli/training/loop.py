@@ -1,5 +1,6 @@
 """The loop around every learner: start, report, checkpoint, evaluate."""
 
+import math
 import shlex
 import shutil
 import signal
@@ -58,6 +59,8 @@ class Training:
                 if interrupted.is_set():
                     return None
                 score = pipe.evaluate(learner.policy, _EVAL_EPISODES, greedy=True).mean_return
+            if math.isnan(score):
+                raise ValueError("The trained policy scores NaN. If it diverged, lower --lr.")
             result = {"eval_return": score, "steps": progress.steps, "seconds": progress.seconds}
             folder.write_json("result.json", result)
             return result

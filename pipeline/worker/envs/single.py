@@ -1,6 +1,8 @@
 """A list of ordinary Gymnasium environments, stepped in one tight loop."""
 
+import operator
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,12 @@ from pipeline.data.part import OBS, REWARD
 from pipeline.data.schema import Columns, scalar
 from pipeline.data.tree import unflatten
 from pipeline.policy.pulse import CALLS, ENV, Pulse
+from pipeline.policy.versions import Settings
 from pipeline.worker.envs.base import Envs
 from pipeline.worker.tape import Tape
 
 _NEVER = 2**62
+_NO_LIMIT = SimpleNamespace(_max_episode_steps=_NEVER)
 _NUMBERS = frozenset({float, int, np.float32, np.float64})
 
 
@@ -33,10 +37,11 @@ class SingleEnvs(Envs):
         self._steps = [
             (env.env if own else env).step for env, own in zip(self.envs, limited, strict=True)
         ]
-        self._limits = [
-            env._max_episode_steps if own else _NEVER
-            for env, own in zip(self.envs, limited, strict=True)
+        self._timers: list[Any] = [
+            env if own else _NO_LIMIT for env, own in zip(self.envs, limited, strict=True)
         ]
+        #: By the clock, when each episode began, and when it is to be truncated.
+        self._clock, self._starts, self._deadlines = 0, [0] * self.width, [_NEVER] * self.width
         #: For an observation that is a vector, or those directly inside one: where each
         #: environment's lies in a flat batch. A memoryview checks and copies it in a third of
         #: NumPy's time.
@@ -49,11 +54,12 @@ class SingleEnvs(Envs):
 
     def reset(self, seeds: list[int]) -> Columns:
         batch = self._blank()
-        self._clock, self._deadlines = 0, list(self._limits)
         with self.pulse:
             for e, env in enumerate(self.envs):
                 self.pulse.cells[ENV] = e
                 self._put(batch, e, _observation(env.reset(seed=seeds[e])))
+        self._starts = [self._clock] * self.width
+        self._read_limits()
         return batch
 
     def step(self, actions: Columns, tape: Tape, t: int) -> Columns:
@@ -79,9 +85,10 @@ class SingleEnvs(Envs):
                 if terminated or truncated or deadlines[e] <= now:
                     self._put(batch, e, obs)
                     tape.end(t, e, terminated, truncated or deadlines[e] <= now, batch)
-                    deadlines[e], self.unbroken = now + self._limits[e], False
                     cells[CALLS] += 2
                     obs = self.envs[e].reset()[0]
+                    self._starts[e], self.unbroken = now, False
+                    deadlines[e] = now + self._timers[e]._max_episode_steps
                 if spans:
                     try:
                         vectors[spans[e]] = obs
@@ -108,6 +115,15 @@ class SingleEnvs(Envs):
     def retire(self, env: int, obs: Columns) -> None:
         last = unflatten({path: x[env].copy() for path, x in obs.items()}, 1)
         self._steps[env], self._deadlines[env] = lambda _: (last, 0.0, False, False, {}), _NEVER
+
+    def _configure(self, settings: Settings) -> set[str]:
+        taken = super()._configure(settings)
+        self._read_limits()  # a curriculum may have changed them
+        return taken
+
+    def _read_limits(self) -> None:
+        limits = (timer._max_episode_steps for timer in self._timers)
+        self._deadlines = list(map(operator.add, self._starts, limits))
 
 
 def _without_checkers(env: Any) -> Any:

@@ -18,7 +18,6 @@ from pipeline.policy.versions import Settings, taken_by
 from pipeline.worker.envs.base import Envs, configure_layers
 from pipeline.worker.tape import Tape
 
-_ENVPOOL_DEFAULT_SEED = 42
 _TRIALS = 8  # one step may leave an observation as a reset would make it
 
 
@@ -67,23 +66,24 @@ class VectorEnvs(Envs):
         if self._mode is AutoresetMode.SAME_STEP:
             _protect_last_observations(env.unwrapped)
         self._sample_configure: Any = None
-        self._is_pool = type(env).__name__.endswith("EnvPool")
-        if self._is_pool and env.is_async:
-            raise ValueError("EnvPool must step all its environments together: omit batch_size.")
-        self._seed_pool = self._is_pool and env.config["seed"] == _ENVPOOL_DEFAULT_SEED
+        #: An EnvPool's, as it was built.
+        self._config: dict[str, Any] | None = None
+        if type(pool := env.unwrapped).__name__.endswith("EnvPool"):
+            self._config = pool.config
+            if pool.is_async:
+                raise ValueError(
+                    "EnvPool must step all its environments together: omit batch_size."
+                )
 
     def reset(self, seeds: list[int]) -> Columns:
-        env = self.envs[0]
         # Native envs take one seed, as a C int, and count up from it.
-        native = not isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
-        seed = seeds[0] >> 2 if native else seeds
-        if self._seed_pool:  # EnvPool is seeded when built, and by default all workers alike
-            config = type(env.spec).gen_config(**{**env.config, "seed": seed})
-            env.close()
-            env = self.envs[0] = type(env)(type(env.spec)(config))
+        native = not isinstance(self.envs[0].unwrapped, (SyncVectorEnv, AsyncVectorEnv))
+        seed: Any = seeds[0] >> 2 if native else seeds
+        if self._config:
+            self._rebuild_pool(self._config | {"seed": (seed + self._config["seed"]) % 2**30})
         self._resetting = np.zeros(self.width, np.bool_)
         with self.pulse:
-            return self._copy(env.reset(seed=None if self._is_pool else seed)[0])
+            return self._copy(self.envs[0].reset(seed=None if self._config else seed)[0])
 
     def step(self, actions: Columns, tape: Tape, t: int) -> Columns:
         env, legal = self.envs[0], self._batched(actions)
@@ -138,6 +138,20 @@ class VectorEnvs(Envs):
     def render(self) -> Any:
         pictures = super().render()
         return None if pictures is None else pictures[0]
+
+    def _rebuild_pool(self, config: dict[str, Any]) -> None:
+        """EnvPool takes a seed only when it is built. Any wrappers stay around the new one."""
+        old = self.envs[0].unwrapped
+        if "env_seed" in config:  # which would overrule `seed`
+            config["env_seed"] = []
+        old.close()
+        new = type(old)(type(old.spec)(type(old.spec).gen_config(**config)))
+        if (wrapper := self.envs[0]) is old:
+            self.envs[0] = new
+            return
+        while wrapper.env is not old:
+            wrapper = wrapper.env
+        wrapper.env = new
 
     def _copy(self, obs: Any) -> Columns:
         batch = self._blank()
