@@ -45,6 +45,7 @@ class Parcel:
     argv: list[str]
     #: The name of torch's default dtype.
     dtype: str
+    device: str
     terms: dict[str, Any]
     max_restarts: int
     step_timeout: float | None
@@ -67,8 +68,8 @@ class Parcel:
         dtype = str(torch.get_default_dtype()).removeprefix("torch.")
         registry, limits = _seal_registry(spec.env), (spec.max_restarts, spec.step_timeout)
         uses_gae = any(isinstance(each, GAE) for each in spec.enrichments)
-        code = sealed, arrays, registry
-        return cls(*code, sys.path, sys.argv, dtype, spec.terms(), *limits, uses_gae)
+        code, device = (sealed, arrays, registry), spec.policy_device
+        return cls(*code, sys.path, sys.argv, dtype, device, spec.terms(), *limits, uses_gae)
 
     def open(self) -> Spec:
         import gymnasium as gym
@@ -84,8 +85,13 @@ class Parcel:
                 log.debug("The environment %s could not be registered here.", name, exc_info=True)
         # Importing an environment's package registers its ids again.
         warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
-        # On the CPU, so that only workers whose policy_device is a GPU ever touch one.
-        opened = torch.load(io.BytesIO(self.sealed), "cpu", weights_only=False, buffers=self.arrays)
+
+        def place(storage: Any, location: str) -> Any:
+            """Only workers whose policy_device is a GPU ever touch one."""
+            device = "cpu" if location == "cpu" else self.device
+            return torch.serialization.default_restore_location(storage, device)
+
+        opened = torch.load(io.BytesIO(self.sealed), place, weights_only=False, buffers=self.arrays)
         spec: Spec = opened[0]
         for (module, name), network in opened[1].items():
             if module in sys.modules:

@@ -27,7 +27,7 @@ from pipeline.policy.references import (
     used_by,
     variables,
 )
-from pipeline.policy.weights import SharedWeights, separate
+from pipeline.policy.weights import SharedWeights, among, move, separate
 
 log = logging.getLogger("pipeline")
 
@@ -98,12 +98,13 @@ class Original:
     def weights(self) -> SharedWeights:
         """The original's, made ready for acting."""
         if threading.current_thread() is not threading.main_thread():
-            return SharedWeights([], [])  # the learner may be training these very ones
-        for network in self._networks:
-            _prepare(network, self.spec.policy_device)
+            return SharedWeights([])  # the learner may be training these very ones
         if isinstance(policy := owner(self.spec.policy), nn.Module):
             separate(policy)
-        return SharedWeights(state_of(policy).values(), self._tensors)
+        move(shared := among(self._tensors, state_of(policy).values()), self.spec.policy_device)
+        for network in self._networks:
+            _prepare(network, self.spec.policy_device)
+        return SharedWeights(shared)
 
     def check_fingerprints(self, learners: list[int]) -> None:
         """Once. A network that differs may be one that is never called, so it is no error."""

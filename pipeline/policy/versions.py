@@ -32,6 +32,13 @@ class Snapshot:
     settings: Settings
     #: The mode of each of the policy's `_modal_layers`.
     training: tuple[bool, ...] = ()
+    #: On a GPU, passes when the tensors have been written, on whichever stream that was.
+    written: torch.cuda.Event | None = None
+
+    def array(self) -> np.ndarray:
+        if self.written:
+            self.written.synchronize()
+        return self.tensors.numpy(force=True)
 
 
 class Snapshotter:
@@ -45,7 +52,7 @@ class Snapshotter:
 
     def first(self) -> Snapshot:
         marks = {"": torch.tensor(sorted(self._unsent_weights), dtype=torch.int64, device="cpu")}
-        return Snapshot(0, _flatten(state_of(self._policy) or marks), {}, self._modes(self._policy))
+        return self._snapshot(0, self._policy, state_of(self._policy) or marks, {})
 
     def take(self, version: int, policy: Any, settings: Settings) -> Snapshot:
         """The copy stays on the policy's device, so a version that is never sent costs no sync.
@@ -69,10 +76,12 @@ class Snapshotter:
         if {name: (x.dtype, x.shape) for name, x in state.items()} != self._kinds:
             different = differences(describe_weights(policy), self._described, "the run's policy")
             raise ValueError(f"These weights do not fit: {different}.")
-        return Snapshot(version, _flatten(state), settings, self._modes(policy))
+        return self._snapshot(version, policy, state, settings)
 
-    def _modes(self, policy: Any) -> tuple[bool, ...]:
-        return tuple(bool(x.training) for x in _modal_layers(policy)) if self._has_modes else ()
+    def _snapshot(self, version: int, policy: Any, state: Any, settings: Settings) -> Snapshot:
+        flat, layers = _flatten(state), _modal_layers(policy) if self._has_modes else ()
+        written = torch.cuda.current_stream(flat.device).record_event() if flat.is_cuda else None
+        return Snapshot(version, flat, settings, tuple(bool(x.training) for x in layers), written)
 
     @cached_property
     def _unsent_weights(self) -> set[int]:
@@ -103,7 +112,7 @@ class LoadedPolicy:
         self._share_again()
         if state := state_of(self.policy):
             for layer, training in zip(self._modal_layers, snapshot.training, strict=False):
-                layer.train(training)
+                layer.train() if training else layer.eval()
             self.policy.load_state_dict(_unflatten(snapshot.tensors, state))
             for layer in self._modal_layers:
                 layer.eval()
@@ -173,11 +182,11 @@ def _method(policy: Any) -> str:
 def _modal_layers(policy: Any) -> list[nn.Module]:
     """Those that may keep their weights in another form in eval mode, as LoRA's do.
 
-    In one that has its own `eval` too, `train` may be something else altogether.
+    In one that has its own `eval` too, `train` may be something other than a switch of mode.
     """
     layers = policy.modules() if isinstance(policy, nn.Module) else ()
     own = (x for x in layers if type(x).train is not nn.Module.train)
-    return [x for x in own if type(x).eval is nn.Module.eval]
+    return [x for x in own if type(x).eval is nn.Module.eval or taken_by(x.train, {"mode": True})]
 
 
 def _uncompiled(policy: Any) -> Any:

@@ -1,6 +1,5 @@
 """The tensors that all of a process's copies of the policy share."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,15 +11,8 @@ from pipeline.policy.references import is_plain_tensor, memory_of
 
 
 class SharedWeights:
-    """Of these `tensors`, the ones that are `published`, and views of them."""
-
-    def __init__(self, published: Iterable[Any], tensors: Iterable[torch.Tensor]) -> None:
-        theirs = {memory_of(x) for x in published if is_plain_tensor(x) and x.numel()}
-        self.tensors = [x for x in tensors if memory_of(x) in theirs]
-        memo: dict[int, Any] = {}
-        for x in self.tensors:  # multiprocessing passes them in memory that the sender shares
-            x.data = copy.deepcopy(x.detach(), memo)
-        self.back_to_start = _save(self.tensors)
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self.tensors, self.back_to_start = tensors, _save(tensors)
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -30,6 +22,20 @@ class SharedWeights:
             yield
         finally:
             restore()
+
+
+def among(tensors: Iterable[torch.Tensor], published: Iterable[Any]) -> list[torch.Tensor]:
+    """Those of the `tensors` that are `published`, and views of them."""
+    theirs = {memory_of(x) for x in published if is_plain_tensor(x) and x.numel()}
+    return [x for x in tensors if memory_of(x) in theirs]
+
+
+def move(tensors: list[torch.Tensor], device: str) -> None:
+    """To new memory, as multiprocessing passes them in the sender's. Views stay views."""
+    moved = {at: whole.to(device, copy=True) for at, whole in _memories(tensors).items()}
+    for x, whole in [(x, moved[memory_of(x)]) for x in tensors]:
+        place = x.storage_offset(), x.shape, x.stride()
+        x.data = whole.new_empty(0, dtype=x.dtype).set_(whole.untyped_storage(), *place)
 
 
 def separate(policy: nn.Module) -> None:
@@ -47,8 +53,7 @@ def separate(policy: nn.Module) -> None:
 def _save(tensors: list[torch.Tensor]) -> Callable[[], None]:
     """Returns a call that gives each its present memory again, with the present values."""
     before = [x.data for x in tensors]
-    distinct = {memory_of(x): x for x in before}.values()
-    whole = [x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage()) for x in distinct]
+    whole = _memories(before).values()
     saved = [memory.clone() for memory in whole]
 
     @torch.inference_mode()
@@ -59,3 +64,9 @@ def _save(tensors: list[torch.Tensor]) -> Callable[[], None]:
             x.data = data
 
     return restore
+
+
+def _memories(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """All the bytes that they are views of, by address."""
+    distinct = {memory_of(x): x for x in tensors}.items()
+    return {at: x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage()) for at, x in distinct}

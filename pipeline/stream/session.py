@@ -71,7 +71,7 @@ class Session:
         if snapshot.version != self._sent_version:
             run, version = self.tickets.run, snapshot.version
             weights = Weights(run, version, snapshot.settings, snapshot.training)
-            self._link.send(weights, [snapshot.tensors.numpy(force=True)])
+            self._link.send(weights, [snapshot.array()])
             self._sent_version = snapshot.version
         self._link.send(entry.ticket)
 

@@ -256,7 +256,7 @@ def main() -> None:
     torch.set_num_threads(1)
     failed = 0
     if args.device != "cpu":
-        tests = ["data", "replay", "learners", "policy/test_enrichers.py", "launch/test_clean.py"]
+        tests = ["data", "replay", "learners", "policy", "launch/test_clean.py"]
         tests += ["cli/test_train.py"]
         command = [sys.executable, "-m", "pytest", "-q", "-n", "8", "-k", "cuda"]
         command += [f"tests/{name}" for name in tests]

@@ -170,6 +170,33 @@ def test_cuda_in_the_parent(policy_device):
     assert (rows["action"] == 3).all() and (rows["cuda"] == (policy_device == "cuda")).all()
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("learner", ["cpu", "cuda"])
+@pytest.mark.cold
+def test_a_policy_on_cuda_has_its_views_plain_tensors_and_recurrent_weights(learner):
+    class Probe(Stamp):
+        def __init__(self, number):
+            super().__init__(number)
+            self.cell = torch.nn.GRU(1, 2)
+            self.to(learner)
+            self.view, self.ones = self.number.detach(), torch.ones(2, device="cuda")
+
+        def forward(self, obs):
+            return super().forward(obs), {"seen": self.seen(obs[:, :1].float()) * self.ones}
+
+        def seen(self, x):
+            return self.cell(x[None])[0][0] + self.view
+
+    with pl.Pipeline(Counter, Probe(1), policy_device="cuda", workers=1, prefetch=0) as pipe:
+        later = Probe(3)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**8)
+            pipe.publish(later)
+        rows = next(pipe).transitions(learner)
+    assert (rows["seen"] - later.seen(rows["obs"][:, :1].float())).abs().max() < 0.01
+
+
 @pytest.mark.cold
 def test_a_jupyter_kernel_can_interrupt_and_rerun_a_cell(run_python):
     pytest.importorskip("ipykernel")

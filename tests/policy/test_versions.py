@@ -262,6 +262,9 @@ class Folding(Stamp):
         self.number.data += (self.training - mode) * self.extra.data
         return super().train(mode)
 
+    def eval(self):
+        return self.train(False)
+
 
 @pytest.mark.parametrize("at_start", [False, True])
 @pytest.mark.parametrize("published", [False, True])
@@ -271,7 +274,7 @@ def test_weights_are_loaded_in_the_mode_that_they_were_taken_in(at_start, publis
 
 
 def test_a_method_named_train_that_is_no_mode_switch_is_not_called():
-    agent = type("Agent", (Stamp,), {"train": None, "eval": lambda self: self})
+    agent = type("Agent", (Stamp,), {"train": lambda self, batch: 1 / 0, "eval": lambda self: self})
     assert sent(agent(1), agent(2)).call(OBS).item() == 2
 
 

@@ -191,24 +191,26 @@ def test_agents_leave_and_join():
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
-def test_envpool_is_seeded_apart_in_each_worker_and_repeatably(wrapped):
+def test_envpool_is_seeded_apart_in_each_worker_and_repeatably(wrapped, tmp_path):
     envpool = pytest.importorskip("envpool")
 
     def make():
         if not wrapped:
             return envpool.make_gymnasium("CartPole-v1", num_envs=3)
-        pool = envpool.make_gymnasium("CartPole-v1", num_envs=3, seed=[1, 2, 3])
+        pool = envpool.make_gymnasium(
+            "CartPole-v1", num_envs=3, seed=[1, 2, 3], render_mode="rgb_array"
+        )
         return gym.wrappers.vector.TransformReward(gym.vector.VectorWrapper(pool), np.negative)
 
-    def starts():
+    def starts(video=None):
         with pl.Pipeline(make, horizon=99) as pipe:
             rollout = next(pipe.rollouts())
-            pipe.evaluate(episodes=1, into=(played := pl.ReplayBuffer(500)))
+            pipe.evaluate(episodes=1, into=(played := pl.ReplayBuffer(500)), video=video)
         rows = rollout.transitions()
         assert rows["terminated"].any() and (rows["reward"] == 1 - 2 * wrapped).all()
         return torch.cat([rollout.tensors()["obs"][0], played.all()["obs"][:1]])
 
-    first = starts()
+    first = starts(tmp_path / "a.mp4" if wrapped else None)
     assert len(first.unique(dim=0)) == 7 and torch.equal(first, starts())
 
 
@@ -240,6 +242,37 @@ def test_native_atari_in_both_its_modes():
         return {name: column[:40] for name, column in rows.items()}
 
     assert_same(run(AutoresetMode.NEXT_STEP), run(AutoresetMode.SAME_STEP))
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_a_lost_life_may_end_an_atari_episode_only_with_a_reset(mode):
+    def rows(option):
+        def make():
+            import ale_py
+
+            return ale_py.AtariVectorEnv("breakout", 1, autoreset_mode=mode, **{option: True})
+
+        with pl.Pipeline(make, Stamp(1), workers=1, horizon=60, info={"lives": -1}) as pipe:
+            return next(pipe).transitions()
+
+    ended = rows("episodic_life")
+    last = 4 if mode is AutoresetMode.NEXT_STEP else -1
+    assert set(ended["lives"][ended["terminated"]].tolist()) == {last}
+    with pytest.raises(pl.WorkerError, match="life_loss_info"):
+        rows("life_loss_info")
+
+
+def test_settings_reach_a_pettingzoo_env_inside_its_conversion():
+    def make():
+        from mpe2.simple_spread.simple_spread import raw_env
+        from pettingzoo.utils import aec_to_parallel
+
+        env = raw_env()
+        env.configure = lambda cycles: setattr(env, "max_cycles", cycles)
+        return aec_to_parallel(env)
+
+    with pl.Pipeline(make, **ONE) as pipe:
+        assert pipe.evaluate(episodes=1, cycles=5).mean_length == 5
 
 
 class Wrong(Counter):

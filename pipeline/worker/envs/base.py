@@ -180,5 +180,6 @@ def configure_layers(env: Any, settings: Settings) -> set[str]:
     while env is not None:
         if callable(method := getattr(env, "configure", None)) and method not in methods:
             methods.append(method)
-        env = vars(env).get("env") if hasattr(env, "__dict__") else None
+        own = getattr(env, "__dict__", {})
+        env = own.get("env", own.get("aec_env"))  # the second is PettingZoo's `aec_to_parallel`'s
     return {name for method in reversed(methods) for name in configure(method, settings)}

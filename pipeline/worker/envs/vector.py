@@ -2,55 +2,19 @@
 
 from collections.abc import Mapping
 from contextlib import closing
-from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from gymnasium import Wrapper
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 
-from pipeline.data.part import OBS, REWARD, TERMINATED, TRUNCATED, VALID
+from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID
 from pipeline.data.schema import Columns, Leaf, as_array, conform
-from pipeline.data.tree import flatten
 from pipeline.policy.pulse import Pulse
 from pipeline.policy.versions import Settings, taken_by
 from pipeline.worker.envs.base import Envs, configure_layers
+from pipeline.worker.envs.engines import AtariGames, PoolSeeder, protect_last_observations
 from pipeline.worker.tape import Tape
-
-_TRIALS = 8  # one step may leave an observation as a reset would make it
-
-
-class _KeepLastObservation(Wrapper[Any, Any, Any, Any]):
-    """Gymnasium's `final_obs` is no copy, so a reset into the same array would spoil it."""
-
-    def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        if terminated or truncated:
-            obs = deepcopy(obs)
-        return obs, reward, terminated, truncated, info
-
-
-def _bits(obs: Any) -> list[bytes]:
-    return [as_array(leaf, path).tobytes() for path, leaf in flatten(obs, OBS).items()]
-
-
-def _protect_last_observations(env: Any) -> None:
-    if isinstance(env, SyncVectorEnv):
-        env.envs[:] = map(_KeepLastObservation, env.envs)
-    elif isinstance(env, AsyncVectorEnv):  # its environments are out of reach, so try a twin
-        with closing(env.env_fns[0]()) as twin:
-            for _ in range(_TRIALS):
-                twin.reset()
-                last = twin.step(twin.action_space.sample())[0]
-                before = _bits(last)
-                twin.reset()
-                if _bits(last) != before:
-                    raise ValueError(
-                        "reset changes the array that step returned, so in same-step mode "
-                        "AsyncVectorEnv spoils every episode's last observation. Return a copy "
-                        "from step, or use another autoreset_mode."
-                    )
 
 
 class VectorEnvs(Envs):
@@ -64,26 +28,22 @@ class VectorEnvs(Envs):
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         if self._mode is AutoresetMode.SAME_STEP:
-            _protect_last_observations(env.unwrapped)
+            protect_last_observations(env.unwrapped)
         self._sample_configure: Any = None
-        #: An EnvPool's, as it was built.
-        self._config: dict[str, Any] | None = None
-        if type(pool := env.unwrapped).__name__.endswith("EnvPool"):
-            self._config = pool.config
-            if pool.is_async:
-                raise ValueError(
-                    "EnvPool must step all its environments together: omit batch_size."
-                )
+        kind = type(env.unwrapped).__name__
+        self._pool = PoolSeeder(env.unwrapped) if kind.endswith("EnvPool") else None
+        self._is_atari = kind == "AtariVectorEnv"
 
     def reset(self, seeds: list[int]) -> Columns:
         # Native envs take one seed, as a C int, and count up from it.
         native = not isinstance(self.envs[0].unwrapped, (SyncVectorEnv, AsyncVectorEnv))
         seed: Any = seeds[0] >> 2 if native else seeds
-        if self._config:
-            self._rebuild_pool(self._config | {"seed": (seed + self._config["seed"]) % 2**30})
+        if self._pool:
+            self.envs[0], seed = self._pool.seeded(self.envs[0], seed), None
         self._resetting = np.zeros(self.width, np.bool_)
+        self._games = AtariGames() if self._is_atari else None
         with self.pulse:
-            return self._copy(self.envs[0].reset(seed=None if self._config else seed)[0])
+            return self._copy(self.envs[0].reset(seed=seed)[0])
 
     def step(self, actions: Columns, tape: Tape, t: int) -> Columns:
         env, legal = self.envs[0], self._batched(actions)
@@ -92,8 +52,11 @@ class VectorEnvs(Envs):
         batch = self._copy(obs)
         for path, values in ((REWARD, reward), (TERMINATED, terminated), (TRUNCATED, truncated)):
             tape.columns[path][t] = as_array(values, path).reshape(self.width)
+        same_step = self._mode is AutoresetMode.SAME_STEP
         if self._info:
-            tape.write(t, self._info_columns(info))
+            tape.write(t, self._info_columns(info, tape.done(t) & same_step))
+        if self._games and "frame_number" in info:
+            self._games.check(info, tape.done(t) if same_step else self._resetting)
 
         if self._mode is AutoresetMode.NEXT_STEP:
             valid = np.logical_not(self._resetting, out=tape.columns[VALID][t])
@@ -107,7 +70,12 @@ class VectorEnvs(Envs):
         if self.unbroken:
             return batch
         (ended,) = done.nonzero()
-        if self._mode is AutoresetMode.SAME_STEP:
+        if same_step:
+            if "final_obs" not in info:
+                raise ValueError(
+                    'In same-step mode, a vector env must give info["final_obs"], or the last '
+                    "observation of each episode is lost. Build it in another autoreset mode."
+                )
             last = self._blank()
             for e in ended.tolist():
                 self._put(last, e, info["final_obs"][e])
@@ -139,30 +107,15 @@ class VectorEnvs(Envs):
         pictures = super().render()
         return None if pictures is None else pictures[0]
 
-    def _rebuild_pool(self, config: dict[str, Any]) -> None:
-        """EnvPool takes a seed only when it is built. Any wrappers stay around the new one."""
-        old = self.envs[0].unwrapped
-        if "env_seed" in config:  # which would overrule `seed`
-            config["env_seed"] = []
-        old.close()
-        new = type(old)(type(old.spec)(type(old.spec).gen_config(**config)))
-        if (wrapper := self.envs[0]) is old:
-            self.envs[0] = new
-            return
-        while wrapper.env is not old:
-            wrapper = wrapper.env
-        wrapper.env = new
-
     def _copy(self, obs: Any) -> Columns:
         batch = self._blank()
         self._put(batch, ..., obs, (self.width,))
         return batch
 
-    def _info_columns(self, info: Mapping[str, Any]) -> Columns:
-        """Where an environment was reset in this step, the step's own info is in `final_info`."""
+    def _info_columns(self, info: Mapping[str, Any], ended: np.ndarray) -> Columns:
+        """Where an episode `ended` and was reset in this step, its info is in `final_info`."""
         batch = self._blank_info()
         everywhere = np.ones(self.width, np.bool_)
-        ended = info.get("_final_info", ~everywhere)
         for source, rows in ((info, ~ended), (info.get("final_info", {}), ended)):
             for key, default in self._info.items():
                 if key in source and (given := rows & source.get(f"_{key}", everywhere)).any():
