@@ -329,7 +329,11 @@ class ReplayBuffer:
     def _wanted(self, columns: Sequence[str] | None) -> list[str] | None:
         if columns is None or self._store.schema is None:
             return None
-        return chosen(columns, self._view.names(self._store), "A sample")
+        return chosen(columns, self._names, "A sample")
+
+    @functools.cached_property
+    def _names(self) -> list[str]:
+        return self._view.names(self._store)
 
     def _sample(self, n: int, target: torch.device, columns: Sequence[str] | None) -> Batch:
         rings, wanted = self._rings(), self._wanted(columns)
