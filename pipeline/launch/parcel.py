@@ -125,13 +125,14 @@ def _imported_networks(spec: Spec) -> dict[tuple[str, str], Any]:
     """
     from torch.nn import Module
 
-    from pipeline.policy.references import named_by, networks_in, used_by, users_globals
+    from pipeline.policy.references import named_by, networks_in, used_by, users_scopes
 
     functions = (x for x in used_by(spec.policy, *spec.enrichments) if type(x) is FunctionType)
     named = [each for f in functions for each in named_by(f) if issubclass(type(each[2]), Module)]
     policies = networks_in([owner(spec.policy)])
     parts = {id(x) for net in policies for x in (*net.modules(), *net.parameters(), *net.buffers())}
-    named += [each for each in users_globals() if id(each[2]) in parts]
+    for scope in users_scopes(list(sys.modules)):
+        named += [(scope, name, x) for name, x in list(scope.items()) if id(x) in parts]
     return {
         (scope["__name__"], name): value
         for scope, name, value in named

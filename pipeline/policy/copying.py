@@ -3,7 +3,8 @@
 `copy.deepcopy` shares functions and classes. A hook, a lambda or a method that names a global
 variable thus goes on using the original. So the copies share their weights with it, and any way to
 them finds those that were loaded last. For settings and the rest, every variable outside the policy
-that is found to point into it is made to point into whichever copy is in use.
+that is found to point into it is made to point into whichever copy is in use. The copies also share
+its random generators, which are seeded along with the global ones.
 """
 
 import copy
@@ -18,6 +19,7 @@ import torch
 from torch import nn
 
 from pipeline.data.spec import Spec, owner, state_of
+from pipeline.policy.generators import Generators
 from pipeline.policy.references import (
     Variable,
     assign,
@@ -59,13 +61,14 @@ class Original:
         self.spec = spec
         self._code = [spec.policy, *spec.enrichments]
         self._used = list(used_by(*self._code))
+        self.generators = Generators(self._used, spec.env, torch.device(spec.policy_device))
         self._pointers: list[Variable] | None = None
         self._checked = False
 
     def copy(self) -> Copy:
         """With the starting weights, as an earlier copy may have changed even their shapes."""
         shared: Memo = {id(x): x for x in self.weights.tensors}
-        memo = shared.copy()
+        memo = shared | self.generators.held
         self.weights.back_to_start()
         for x in self._tensors:
             if not x.is_leaf and id(x) not in memo:  # which torch would refuse to copy
@@ -82,8 +85,9 @@ class Original:
                 while len(memo) > finished:
                     memo.popitem()
         if self._pointers is None:
-            outside = (x for x in self._used if id(x) not in memo)
-            self._pointers = [v for x in outside for v in variables(x) if _points(v[2], memo)]
+            inside = memo.keys() - self.generators.held.keys()
+            outside = (x for x in self._used if id(x) not in inside)
+            self._pointers = [v for x in outside for v in variables(x) if _points(v[2], inside)]
         pointers = [(holder, key, copy.deepcopy(x, memo)) for holder, key, x in self._pointers]
         networks = [memo.get(id(x), x) for x in self._networks]
         for network in networks:
@@ -136,12 +140,12 @@ def _prepare(network: nn.Module, device: str) -> None:
     network.eval()
 
 
-def _points(value: Any, memo: Memo) -> bool:
+def _points(value: Any, copied: set[int]) -> bool:
     """Whether it has been copied, or is an unchangeable wrapper around something that has."""
-    if id(value) in memo:
+    if id(value) in copied:
         return True
     if type(value) is MethodType:
         value = (value.__self__,)
     elif type(value) is partial:
         value = (value.func, *value.args)
-    return type(value) is tuple and any(_points(each, memo) for each in value)
+    return type(value) is tuple and any(_points(each, copied) for each in value)

@@ -9,7 +9,7 @@ from pipeline.data.chunk import Chunk
 from pipeline.data.part import Part
 from pipeline.data.schema import Columns, as_array, check_names
 from pipeline.data.tree import flatten, show
-from pipeline.policy.randomness import Use, own_random_state, seeds
+from pipeline.policy.randomness import Use, seeds
 from pipeline.policy.versions import LoadedPolicy
 
 
@@ -18,7 +18,7 @@ def enrich(loaded: LoadedPolicy, part: Part, seed: int, age: int) -> Columns:
     added: Columns = {}
     index = age * loaded.spec.workers + part.worker
     (own_seed,) = seeds(seed, Use.ENRICHING, part.worker, age)
-    with own_random_state(own_seed, loaded.device), torch.no_grad():
+    with loaded.generators.seeded(own_seed), torch.no_grad():
         for function in loaded.enrichments:
             seen = replace(part, columns=part.columns | added) if added else part
             chunk = Chunk([seen], index, part.worker, loaded.version, seed)

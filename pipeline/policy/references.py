@@ -5,7 +5,7 @@ import gc
 import sys
 import zlib
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -60,20 +60,32 @@ def is_plain_tensor(x: Any) -> bool:
 
 def reachable(*roots: Any) -> Iterator[Any]:
     """Nearest first. It leaves out classes, Python modules and large tables."""
+    return _search(roots, _in_use_by, _is_beyond)
+
+
+def owned_by(*roots: Any) -> Iterator[Any]:
+    """The same, with users' classes and all of a function's globals. It reads no bytecode."""
+    return _search(roots, gc.get_referents, _is_foreign)
+
+
+def _search(
+    roots: Iterable[Any], inside: Callable[[Any], list[Any]], skipped: Callable[[Any], bool]
+) -> Iterator[Any]:
     queue = deque(roots)
     seen: dict[int, Any] = {}
     while queue and len(seen) < _MOST_OBJECTS:
         x = queue.popleft()
-        if id(x) in seen or _is_beyond(x):
-            continue
-        seen[id(x)] = x
-        yield x
-        if type(x) is FunctionType:
-            inside = [value for _, _, value in variables(x)]
-        else:
-            own = attributes(x)
-            inside = [*own.values(), *(each for each in gc.get_referents(x) if each is not own)]
-        queue += filter(gc.is_tracked, inside)
+        if id(x) not in seen and not skipped(x):
+            seen[id(x)] = x
+            yield x
+            queue += [y for y in inside(x) if gc.is_tracked(y) or type(y) is torch.Generator]
+
+
+def _in_use_by(x: Any) -> list[Any]:
+    if type(x) is FunctionType:
+        return [value for _, _, value in variables(x)]
+    own = attributes(x)
+    return [*own.values(), *(each for each in gc.get_referents(x) if each is not own)]
 
 
 def networks_in(objects: Iterable[Any]) -> Iterator[nn.Module]:
@@ -110,11 +122,19 @@ def named_by(function: FunctionType) -> Iterator[Variable]:
             yield function.__globals__, name, function.__globals__.get(name)
 
 
-def users_globals() -> Iterator[Variable]:
-    """The variables of all imported modules that are not libraries."""
-    for scope in map(attributes, list(sys.modules.values())):
-        if not is_installed(scope):
-            yield from ((scope, name, value) for name, value in list(scope.items()))
+def users_scopes(modules: Iterable[str]) -> list[dict[str, Any]]:
+    """The variables of each of these imported modules that is not a library."""
+    scopes = (attributes(sys.modules.get(name)) for name in modules)
+    return [scope for scope in scopes if not is_installed(scope)]
+
+
+def _is_foreign(x: Any) -> bool:
+    if type(x) is dict and "__builtins__" in x:
+        return is_installed(x)
+    if issubclass(type(x), type):
+        module = str(vars(x).get("__module__"))
+        return module != "__main__" and not users_scopes([module])
+    return _is_beyond(x)
 
 
 def _is_beyond(x: Any) -> bool:

@@ -12,6 +12,7 @@ import torch
 from pipeline.data.spec import Spec
 from pipeline.policy import context
 from pipeline.policy.copying import Original
+from pipeline.policy.generators import seedable_entropy
 from pipeline.policy.pulse import RESTARTS, Pulse
 from pipeline.policy.versions import LoadedPolicy, Settings, Snapshot
 
@@ -38,14 +39,15 @@ def hosting(spec: Spec, role: str, pulse: Pulse | None) -> Iterator[Callable[[bo
             watched.cells[RESTARTS] = 0
         return UserCode(original, role, watched)
 
-    with nullcontext() if pulse else watched.self_watched(spec.step_timeout, role):
+    watching = nullcontext() if pulse else watched.self_watched(spec.step_timeout, role)
+    with watching, seedable_entropy():
         yield new_run
 
 
 class UserCode:
     def __init__(self, original: Original, role: str, pulse: Pulse) -> None:
         self.spec, self.pulse, self._original, self._role = original.spec, pulse, original, role
-        self.device = torch.device(self.spec.policy_device)
+        self.generators = original.generators
         self._loaded: LoadedPolicy | None = None
 
     def receive(

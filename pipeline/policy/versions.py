@@ -96,7 +96,7 @@ class LoadedPolicy:
     """
 
     def __init__(self, original: Original) -> None:
-        self.spec, self._original = original.spec, original
+        self.spec, self.generators, self._original = original.spec, original.generators, original
         self.device, made = torch.device(self.spec.policy_device), original.copy()
         self.call, self.enrichments, self.use = made.policy, made.enrichments, made.use
         self.policy, self._share_again = owner(self.call), made.share_again

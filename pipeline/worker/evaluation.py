@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.data.part import Part
 from pipeline.data.schema import Columns
 from pipeline.policy.enriching import enrich
-from pipeline.policy.randomness import Use, own_random_state, seeds
+from pipeline.policy.randomness import Use, seeds
 from pipeline.policy.usercode import UserCode
 from pipeline.policy.versions import Settings
 from pipeline.wire.layout import allocate, size_of
@@ -34,7 +34,7 @@ def evaluate(
     spec = code.spec
     with ExitStack() as stack:
         (own,) = seeds(seed, Use.EVALUATING, job.worker)
-        stack.enter_context(own_random_state(own, code.device))
+        stack.enter_context(code.generators.seeded(own))
         stack.enter_context(code.aside())
         code.start_afresh()
         count = min(job.episodes, spec.envs_per_worker)

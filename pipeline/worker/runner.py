@@ -5,7 +5,7 @@ from time import perf_counter
 from pipeline.data.part import CUT, VALID, Part
 from pipeline.data.schema import DTYPE_NAMES, Columns
 from pipeline.policy.actor import RecurrentActor, actor_for
-from pipeline.policy.randomness import Use, seed_globals, seeds
+from pipeline.policy.randomness import Use, seeds
 from pipeline.policy.versions import LoadedPolicy, Settings
 from pipeline.wire.messages import Layout
 from pipeline.worker.envs.base import Envs
@@ -21,7 +21,8 @@ class Runner:
     ) -> None:
         frame_stack = loaded.spec.frame_stack
         own, sampling, *env_seeds = seeds(seed, use, *key, n=2 + envs.width)
-        seed_globals(own, loaded.device)
+        loaded.generators.search_new_modules()  # building the environments may have imported some
+        loaded.generators.seed(own)
         self._envs, self._loaded, self._frame_stack = envs, loaded, frame_stack
         self._obs = envs.reset(env_seeds)
         self._actor = actor_for(loaded, envs.action_space, envs.width, sampling)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pipeline.data.schema import Columns
 from pipeline.policy.enriching import enrich
 from pipeline.policy.pulse import RESTARTS, Pulse
-from pipeline.policy.randomness import Use, seed_globals, seeds
+from pipeline.policy.randomness import Use, seeds
 from pipeline.policy.usercode import UserCode, hosting
 from pipeline.policy.versions import LoadedPolicy, Settings
 from pipeline.wire import segments
@@ -122,7 +122,7 @@ class _Run:
         key = (ticket.worker, ticket.age, 0 if self._envs else code.pulse.cells[RESTARTS])
         if self._envs is None:
             code.start_afresh()
-            seed_globals(seeds(ticket.seed, Use.BUILDING, *key)[0], code.device)
+            code.generators.seed(seeds(ticket.seed, Use.BUILDING, *key)[0])
             opening = open_envs(spec, spec.envs_per_worker, code.pulse)
             self._envs = self._closing.enter_context(opening)
         loaded = code.policy()
