@@ -85,6 +85,7 @@ class Spec:
         one_of("on_error", self.on_error, "raise", "restart")
 
         plain: dict[str, Any] = {
+            "policy": local(self.policy),
             "workers": whole("workers", self.workers, 1, MAX_WORKERS),
             "seed": whole("seed", self.seed, 0, MAX_SEED),
             "vacancy_timeout": positive("vacancy_timeout", self.vacancy_timeout),
@@ -125,6 +126,15 @@ class Spec:
 def owner(policy: Any) -> Any:
     """For a method such as `agent.act`, the object with the weights, `value` and the rest."""
     return policy.__self__ if inspect.ismethod(policy) else policy
+
+
+def local(policy: Any) -> Any:
+    """The module inside a `DistributedDataParallel`, which cannot leave its process."""
+    return policy.module if is_distributed(policy) else policy
+
+
+def is_distributed(x: Any) -> bool:
+    return type(x).__name__ == "DistributedDataParallel"  # the collector does not import torch
 
 
 def state_of(policy: Any) -> dict[str, Any]:

@@ -30,7 +30,9 @@ def live(orders: Orders, post: Post, pulse: Pulse, last_words: Connection, lifel
     except Refused as error:
         last_words.send(str(error))
         sys.exit(REFUSED)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and not isinstance(error.code, str):
+            raise  # its status says it all
         last_words.send(f"{error}\n\nRemote {traceback.format_exc()}"[-_LAST_WORDS_CHARS:])
         sys.exit(1)
 

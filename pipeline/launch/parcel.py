@@ -7,12 +7,13 @@ import sys
 import warnings
 from dataclasses import dataclass, replace
 from pickle import PickleBuffer
-from types import CodeType, FunctionType, SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
-from pipeline.data.spec import Spec, owner
+from pipeline.data.spec import Spec, is_distributed, owner
 
 log = logging.getLogger("pipeline")
 
@@ -27,6 +28,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(type(obj), Module) and parametrize.is_parametrized(obj):
             # Its generated class refuses to be stored, but cloudpickle can make that class anew.
             return object.__new__, (type(obj),), super(type(obj), obj).__getstate__()
+        if is_distributed(obj):
+            raise TypeError("a DistributedDataParallel cannot leave its process. Use its `module`")
+        if type(obj) is np.memmap:  # which would be copied for each worker
+            return np.asarray, (np.asarray(obj),)
         if isinstance(obj, CodeType):  # cloudpickle drops the file's name, which tracebacks need
             return marshal.loads, (marshal.dumps(obj),)
         return super().reducer_override(obj)
@@ -125,19 +130,21 @@ def _imported_networks(spec: Spec) -> dict[tuple[str, str], Any]:
     """
     from torch.nn import Module
 
-    from pipeline.policy.references import named_by, networks_in, used_by, users_scopes
+    from pipeline.policy import references
 
-    functions = (x for x in used_by(spec.policy, *spec.enrichments) if type(x) is FunctionType)
-    named = [each for f in functions for each in named_by(f) if issubclass(type(each[2]), Module)]
-    policies = networks_in([owner(spec.policy)])
+    policies = references.networks_in([owner(spec.policy)])
     parts = {id(x) for net in policies for x in (*net.modules(), *net.parameters(), *net.buffers())}
-    for scope in users_scopes(list(sys.modules)):
-        named += [(scope, name, x) for name, x in list(scope.items()) if id(x) in parts]
-    return {
-        (scope["__name__"], name): value
-        for scope, name, value in named
+    found = {
+        (scope["__name__"], name): x
+        for scope in references.users_scopes(list(sys.modules))
+        for name, x in list(scope.items())
+        if id(x) in parts or issubclass(type(x), Module)
         if scope.get("__name__", "__main__") != "__main__"
     }
+    if any(id(x) not in parts for x in found.values()):
+        code = spec.env, spec.policy, *spec.enrichments
+        parts |= set(map(id, references.reachable(*code, classes=True)))
+    return {place: x for place, x in found.items() if id(x) in parts}
 
 
 def _seal_registry(needed: object) -> dict[str, bytes]:

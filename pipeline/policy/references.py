@@ -7,7 +7,8 @@ import zlib
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from types import CodeType, FrameType, FunctionType, ModuleType
+from functools import lru_cache
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -58,9 +59,9 @@ def is_plain_tensor(x: Any) -> bool:
     return type(x) in (torch.Tensor, nn.Parameter) and x.layout is torch.strided and not x.is_meta
 
 
-def reachable(*roots: Any) -> Iterator[Any]:
-    """Nearest first. It leaves out classes, Python modules and large tables."""
-    return _search(roots, _in_use_by, _is_beyond)
+def reachable(*roots: Any, classes: bool = False) -> Iterator[Any]:
+    """Nearest first. It leaves out Python modules, large tables and, by default, users' classes."""
+    return _search(roots, _in_use_by, _is_foreign if classes else _is_beyond)
 
 
 def owned_by(*roots: Any) -> Iterator[Any]:
@@ -96,9 +97,7 @@ def variables(x: Any) -> Iterator[Variable]:
     """Those that `assign` can change."""
     if type(x) is FunctionType:
         yield from named_by(x)
-        for cell in x.__closure__ or ():
-            with suppress(ValueError):  # it is empty
-                yield cell, "cell_contents", cell.cell_contents
+        yield from ((cell, "cell_contents", value) for _, cell, value in enclosed_by(x))
         for name in ("__defaults__", "__kwdefaults__", "__dict__"):
             yield x, name, getattr(x, name)
     else:
@@ -117,9 +116,16 @@ def assign(holder: Any, key: Any, value: Any) -> None:
 def named_by(function: FunctionType) -> Iterator[Variable]:
     """Its global variables. Those of a library lead to all the library, and hardly to a policy."""
     if not is_installed(function.__globals__):
-        loads = (op for op in instructions(function.__code__) if op.opname == "LOAD_GLOBAL")
-        for name in dict.fromkeys(op.argval for op in loads):
+        loads = (name for op, name in instructions(function.__code__) if op == "LOAD_GLOBAL")
+        for name in dict.fromkeys(loads):
             yield function.__globals__, name, function.__globals__.get(name)
+
+
+def enclosed_by(function: FunctionType) -> Iterator[tuple[str, CellType, Any]]:
+    """The name, cell and value of each variable in its closure."""
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it is empty
+            yield name, cell, cell.cell_contents
 
 
 def users_scopes(modules: Iterable[str]) -> list[dict[str, Any]]:
@@ -145,12 +151,12 @@ def _is_beyond(x: Any) -> bool:
     return issubclass(type(x), (type, ModuleType, FrameType))
 
 
-def instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """Also those of the functions that it defines."""
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from instructions(constant)
+@lru_cache(maxsize=1024)
+def instructions(code: CodeType) -> list[tuple[str, Any]]:
+    """Each one's operation and argument. Also those of the functions that it defines."""
+    own = [(op.opname, op.argval) for op in dis.get_instructions(code)]
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return own + [each for function in inner for each in instructions(function)]
 
 
 def attributes(x: Any) -> dict[str, Any]:

@@ -18,10 +18,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from pipeline.data.spec import Spec, owner, state_of
+from pipeline.data.spec import Spec, local, owner, state_of
 from pipeline.policy.references import (
     attributes,
     checksum,
+    enclosed_by,
     instructions,
     is_installed,
     is_plain_tensor,
@@ -35,40 +36,46 @@ log = logging.getLogger("pipeline")
 Named = tuple[str, Any]
 _ACTING = ("__call__", "forward", "initial_state")
 _ENRICHING = ("value", "q_values", "scale_reward")
+_STEPPING = ("__init__", "reset", "step", "observation", "action", "reward")
 _SENDING = ("state_dict", "get_extra_state")
+_ARRAYS = (np.ndarray, np.memmap)
 #: It looks at no more of a container's entries, of an array's elements, and of things in all.
 _ENTRIES, _ELEMENTS, _THINGS = 2**8, 2**14, 2**15
 
 
 class Unsent:
     def __init__(self, spec: Spec) -> None:
-        self._spec, self._publishes = spec, 0
+        self._spec, self._calls = spec, {False: 0, True: 0}
         self._at_start = self._marks(spec.policy, ())
 
-    def check(self, policy: Any, settings: Collection[str]) -> None:
-        """Call it at every `publish`. It looks at the 1st, 2nd, 4th, ..."""
-        self._publishes += 1
-        if self._publishes.bit_count() > 1:
+    def check(self, policy: Any, settings: Collection[str], evaluating: bool = False) -> None:
+        """Call it with every policy published or evaluated. It looks at the 1st, 2nd, 4th, ..."""
+        calls = self._calls[evaluating] = self._calls[evaluating] + 1
+        if calls.bit_count() > 1:
             return
-        if self._publishes == 1 and not (settings or hasattr(owner(policy), "state_dict")):
+        if calls == 1 and not (evaluating or settings or hasattr(owner(policy), "state_dict")):
             log.warning("The policy has no state_dict, so it stays as it was in the workers.")
         now = self._marks(policy, settings) if self._at_start else {}
         if changed := [name for name, x in now.items() if self._at_start.get(name, x) != x]:
             self._at_start = {}
             log.warning(
                 "%s has changed, but is not in the policy's state_dict, so workers still have its "
-                "first value. Make it a layer or a buffer of the policy, or publish it as a "
+                "first value. Make it a layer or a buffer of the policy, or send it as a "
                 "setting for a `configure` method.",
                 changed[0],
             )
 
     def _marks(self, policy: Any, settings: Collection[str]) -> dict[str, Any]:
         """What stands for each number, string and array in use, by the way to it."""
-        if type(self._spec.policy) is MethodType:
-            policy = MethodType(self._spec.policy.__func__, owner(policy))
-        sent = {memory_of(x) for x in state_of(owner(policy)).values() if is_plain_tensor(x)}
+        spec, policy = self._spec, local(policy)
+        if type(spec.policy) is MethodType:
+            policy = MethodType(spec.policy.__func__, owner(policy))
+        weights = (*state_of(owner(policy)).values(), *state_of(owner(spec.policy)).values())
+        sent = {memory_of(x) for x in weights if is_plain_tensor(x)}
+        roots = [("policy", policy), *((f"enrich[{i}]", x) for i, x in enumerate(spec.enrichments))]
+        used = _in_use(roots, {*_ACTING, *_SENDING, *_ENRICHING * bool(roots[1:])}, settings)
         marks: dict[str, Any] = {}
-        for name, x in _in_use(policy, self._spec.enrichments, settings):
+        for name, x in used + _in_use([("env", spec.env)], {*_ACTING, *_STEPPING}, settings):
             with suppress(RuntimeError):  # torch has kinds of tensor that cannot be read as bytes
                 if not (is_plain_tensor(x) and memory_of(x) in sent) and (mark := _mark(x)):
                     marks.setdefault(name, mark)  # an object's own value hides its class's
@@ -78,16 +85,15 @@ class Unsent:
 def _mark(x: Any) -> object:
     if x is None or issubclass(type(x), (int, float, str, np.number)):
         return (x if x == x else "NaN",)
-    if not (type(x) is np.ndarray or (is_plain_tensor(x) and x.is_leaf)):
+    if not (type(x) in _ARRAYS or (is_plain_tensor(x) and x.is_leaf)):
         return None
     while math.prod(x.shape) > _ELEMENTS:
         x = x.swapaxes(0, x.shape.index(max(x.shape)))[::2]
-    return x.shape, hash(x.tobytes()) if type(x) is np.ndarray else checksum(x)
+    return x.shape, hash(x.tobytes()) if type(x) in _ARRAYS else checksum(x)
 
 
-def _in_use(policy: Any, enrichments: list[Any], settings: Collection[str]) -> list[Named]:
-    roots = [("policy", policy), *((f"enrich[{i}]", x) for i, x in enumerate(enrichments))]
-    read = {*_ACTING, *_SENDING, *_ENRICHING * bool(enrichments), *["configure"] * bool(settings)}
+def _in_use(roots: list[Named], methods: set[str], settings: Collection[str]) -> list[Named]:
+    read = {*methods, *["configure"] * bool(settings)}
     written, known = {"training", *settings}, 0
     while known < len(read):
         known, found = len(read), _walk(roots, read, written)
@@ -112,18 +118,16 @@ def _variables(function: FunctionType, read: set[str], written: set[str]) -> lis
     if function.__name__ in _SENDING:
         written.update(function.__code__.co_names)
         return []
-    for before, op in pairwise(instructions(function.__code__)):
-        if op.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
-            written.add(op.argval)
-        elif op.opname in ("LOAD_ATTR", "LOAD_SUPER_ATTR", "LOAD_CONST") and type(op.argval) is str:
-            read.add(op.argval)
-            if op.argval.endswith("_") and before.opname == "LOAD_ATTR":  # torch's in-place calls
-                written.add(before.argval)
-    variables = [(key, value) for _, key, value in named_by(function)]
-    for key, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # it is empty
-            variables.append((key, cell.cell_contents))
-    return variables
+    for before, (op, name) in pairwise(instructions(function.__code__)):
+        if op in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
+            if not (function.__name__ == "__init__" and before[0].startswith("LOAD_FAST")):
+                written.add(name)
+        elif op in ("LOAD_ATTR", "LOAD_SUPER_ATTR", "LOAD_CONST") and type(name) is str:
+            read.add(name)
+            if name.endswith("_") and before[0] == "LOAD_ATTR":  # torch's in-place calls
+                written.add(before[1])
+    enclosed = [(name, value) for name, _, value in enclosed_by(function)]
+    return [(name, value) for _, name, value in named_by(function)] + enclosed
 
 
 def _parts(name: str, x: Any, read: set[str]) -> list[Named]:

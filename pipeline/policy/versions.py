@@ -13,7 +13,7 @@ from torch import nn
 
 from pipeline.data.blocks import BYTE, empty
 from pipeline.data.schema import differences
-from pipeline.data.spec import Spec, describe_weights, owner, state_of
+from pipeline.data.spec import Spec, describe_weights, local, owner, state_of
 from pipeline.data.tensors import bytes_of
 from pipeline.policy.copying import Original
 from pipeline.policy.references import fingerprints, networks_of
@@ -45,7 +45,7 @@ class Snapshotter:
     """Copies the weights of policies that are built like the spec's."""
 
     def __init__(self, spec: Spec) -> None:
-        self._policy, self._method = _uncompiled(spec.policy), _method(spec.policy)
+        self._policy, self._method = _unwrapped(spec.policy), _method(spec.policy)
         self._has_modes = bool(_modal_layers(self._policy))
         self._described = describe_weights(self._policy)
         self._kinds = {name: (x.dtype, x.shape) for name, x in state_of(self._policy).items()}
@@ -61,7 +61,7 @@ class Snapshotter:
         """
         if version < 0 and inspect.ismethod(policy) and _method(policy) != self._method:
             raise _other_code(f"method {_method(policy)}", self._method)
-        policy, expected = _uncompiled(policy), type(self._policy).__name__
+        policy, expected = _unwrapped(policy), type(self._policy).__name__
         stateless = not hasattr(policy, "state_dict")
         if (stateless and policy is not self._policy) or (
             version < 0 and type(policy).__name__ != expected
@@ -102,7 +102,7 @@ class LoadedPolicy:
         self.policy, self._share_again = owner(self.call), made.share_again
         self.version = _UNLOADED
         self.configured: set[str] = set()
-        self._modal_layers = _modal_layers(_uncompiled(self.policy))
+        self._modal_layers = _modal_layers(_unwrapped(self.policy))
         self.use()
         for network in made.networks:
             add_shortcuts(network, self)
@@ -112,7 +112,7 @@ class LoadedPolicy:
         self._share_again()
         if state := state_of(self.policy):
             for layer, training in zip(self._modal_layers, snapshot.training, strict=False):
-                layer.train() if training else layer.eval()
+                layer.train(True) if training else layer.eval()
             self.policy.load_state_dict(_unflatten(snapshot.tensors, state))
             for layer in self._modal_layers:
                 layer.eval()
@@ -186,8 +186,12 @@ def _modal_layers(policy: Any) -> list[nn.Module]:
     """
     layers = policy.modules() if isinstance(policy, nn.Module) else ()
     own = (x for x in layers if type(x).train is not nn.Module.train)
-    return [x for x in own if type(x).eval is nn.Module.eval or taken_by(x.train, {"mode": True})]
+    return [
+        x
+        for x in own
+        if type(x).eval is nn.Module.eval or "mode" in inspect.signature(x.train).parameters
+    ]
 
 
-def _uncompiled(policy: Any) -> Any:
-    return getattr(owner(policy), "_orig_mod", owner(policy))
+def _unwrapped(policy: Any) -> Any:
+    return local(getattr(owner(policy), "_orig_mod", owner(policy)))

@@ -35,7 +35,9 @@ def move(tensors: list[torch.Tensor], device: str) -> None:
     moved = {at: whole.to(device, copy=True) for at, whole in _memories(tensors).items()}
     for x, whole in [(x, moved[memory_of(x)]) for x in tensors]:
         place = x.storage_offset(), x.shape, x.stride()
-        x.data = whole.new_empty(0, dtype=x.dtype).set_(whole.untyped_storage(), *place)
+        view = whole.new_empty(0, dtype=x.dtype).set_(whole.untyped_storage(), *place)
+        view = view.conj() if x.is_conj() else view
+        x.data = torch._neg_view(view) if x.is_neg() else view
 
 
 def separate(policy: nn.Module) -> None:
@@ -44,7 +46,7 @@ def separate(policy: nn.Module) -> None:
     named = (*policy.named_parameters(), *policy.named_buffers())
     weights = [x for name, x in named if name in published and is_plain_tensor(x)]
     for x in sorted(weights, key=torch.Tensor.data_ptr):
-        if x.data_ptr() < end:
+        if x.data_ptr() < end or x.nbytes > x.untyped_storage().nbytes():  # or it is expanded
             x.data = x.detach().clone()
         else:
             end = x.data_ptr() + x.nbytes

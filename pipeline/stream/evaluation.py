@@ -56,6 +56,8 @@ class Evaluation:
             wait = Wait(partial(self._advance, numbers), self._awaited, hint=_HINT)
             parts = self._session.wait(wait)
             if self._films:
+                if VIDEO not in parts[0].columns:
+                    raise ValueError('video= needs an env built with render_mode="rgb_array".')
                 self._films[policy].write_bytes(parts[0].columns.pop(VIDEO).tobytes())
             yield parts
 

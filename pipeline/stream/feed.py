@@ -52,7 +52,7 @@ class Feed:
         """If `accept` raises, the chunk is not delivered, and will be the next one."""
         parts, version = [e.content for e in entries], min(e.ticket.version for e in entries)
         worker, started = None if rollout else parts[0].worker, perf_counter()
-        chunk = Chunk(parts, self._delivered, worker, version, self._spec.seed)
+        chunk = Chunk(parts, self._delivered, worker, version, self._session.seed)
         try:
             if accept:
                 accept(chunk)

@@ -16,6 +16,7 @@ import zmq
 from pipeline.data.errors import BadMessage, Refused, WorkerError
 from pipeline.data.locks import holding
 from pipeline.data.spec import Spec
+from pipeline.policy.randomness import of_this_rank
 from pipeline.policy.versions import Snapshot
 from pipeline.stream.crew import Crew
 from pipeline.stream.tickets import Open, Tickets
@@ -48,9 +49,9 @@ class Session:
     """Works only when called: ZeroMQ's own thread receives while the learner trains."""
 
     def __init__(self, spec: Spec, endpoint: str, crew: Crew, insecure: bool) -> None:
-        self.spec, self.crew = spec, crew
+        self.spec, self.crew, self.seed = spec, crew, of_this_rank(spec.seed)
         host, strict = segments.host_on(endpoint), spec.order == "strict"
-        self.tickets = Tickets(new_token(), spec.workers, spec.prefetch, strict, spec.seed, host)
+        self.tickets = Tickets(new_token(), spec.workers, spec.prefetch, strict, self.seed, host)
         #: Whether the stream has reached its `total_steps`.
         self.finished = False
         self.restarts = 0

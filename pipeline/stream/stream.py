@@ -17,7 +17,7 @@ from pipeline.data.checks import names, number, positive, whole
 from pipeline.data.chunk import Chunk
 from pipeline.data.ids import adjacent, join_ids
 from pipeline.data.spec import MAX_SEED, Spec
-from pipeline.policy.randomness import Use, seeds
+from pipeline.policy.randomness import Use, of_this_rank, seeds
 from pipeline.policy.unsent import Unsent
 from pipeline.policy.versions import Snapshot, Snapshotter
 from pipeline.stream.crew import Crew
@@ -193,8 +193,6 @@ class Stream:
         if policy is None and not settings:
             policy = self.spec.policy
         self._feed.snapshot = self._snapshot(self._feed.snapshot.version + 1, policy, settings)
-        if policy is not None:
-            self._unsent.check(policy, self._feed.snapshot.settings)
         return self._feed.snapshot.version
 
     def reset(self, seed: int | None = None) -> None:
@@ -206,7 +204,7 @@ class Stream:
         tickets = self._session.tickets
         if seed is None:
             (seed,) = seeds(tickets.seed, Use.RESETTING)
-        tickets.reset(whole("seed", seed, 0, MAX_SEED))
+        tickets.reset(of_this_rank(whole("seed", seed, 0, MAX_SEED)))
 
     @overload
     def evaluate(
@@ -247,7 +245,7 @@ class Stream:
         policies = list(policy) if many else [policy]
         films = video_paths(Path(video), len(policies), many) if video is not None else []
         snapshots = [self._snapshot(next(self._evaluated_versions), p, settings) for p in policies]
-        (seed,) = seeds(self.spec.seed, Use.EVALUATING, next(self._evaluations))
+        (seed,) = seeds(self._session.seed, Use.EVALUATING, next(self._evaluations))
         evaluation = Evaluation(self._session, snapshots, episodes, seed, into is not None, films)
         started, results = time.perf_counter(), []
         with self._feed.paused():
@@ -269,7 +267,9 @@ class Stream:
             codec.encode(Weights(MAX_SEED, version, merged))  # refuses now what could not be sent
         if policy is None:
             return replace(latest, version=version, settings=merged)
-        return self._snapshotter.take(version, policy, merged)
+        snapshot = self._snapshotter.take(version, policy, merged)
+        self._unsent.check(policy, merged, evaluating=version < 0)
+        return snapshot
 
     def _next_into(self, buffer: Buffer) -> Sequence[int]:
         """A chunk that the buffer refuses stays in the stream."""

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,10 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 
 @contextmanager
 def filming(envs: Envs, suffix: str, result: Columns) -> Iterator[Callable[[], None]]:
-    """Yields a call that adds a picture. The file's bytes travel to the learner as a column."""
+    """Yields a call that adds a picture. The file's bytes travel to the learner as a column.
+
+    If the environment was not built to give pictures, there is no such column.
+    """
     if not suffix:
         yield lambda: None
         return
@@ -35,13 +38,15 @@ def filming(envs: Envs, suffix: str, result: Columns) -> Iterator[Callable[[], N
         with imageio.get_writer(path, fps=fps, **_OPTIONS[suffix]) as writer:
 
             def film() -> None:
-                with envs.pulse:
-                    picture = envs.render()
-                if not isinstance(picture, np.ndarray):
-                    raise ValueError(
-                        'video= needs an environment built with render_mode="rgb_array".'
-                    )
-                writer.append_data(picture)
+                if isinstance(picture := _render(envs), np.ndarray):
+                    writer.append_data(picture)
 
             yield film
-        result[VIDEO] = np.fromfile(path, np.uint8)
+        if path.exists():
+            result[VIDEO] = np.fromfile(path, np.uint8)
+
+
+def _render(envs: Envs) -> Any:
+    meant = getattr(envs.envs[0], "render_mode", None) == "rgb_array"
+    with nullcontext() if meant else suppress(Exception), envs.pulse:
+        return envs.render()

@@ -121,8 +121,10 @@ def test_an_id_registered_at_run_time_and_an_environment_with_a_lock(monkeypatch
             assert pipe.collect(episodes=1).mean_length == 2
 
 
-def test_large_arrays_reach_workers_as_they_were_and_are_theirs_to_change():
-    table = np.asfortranarray(np.arange(2**18).reshape(-1, 4))
+@pytest.mark.parametrize("mapped", [False, True])
+def test_large_arrays_reach_workers_as_they_were_and_are_theirs_to_change(mapped, tmp_path):
+    np.save(tmp_path / "table.npy", np.asfortranarray(np.arange(2**18).reshape(-1, 4)))
+    table = np.load(tmp_path / "table.npy", "r+" if mapped else None)
 
     def policy(obs):
         table[-1, 0] += 1

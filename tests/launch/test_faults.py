@@ -1,6 +1,7 @@
 import ctypes
 import os
 import signal
+import sys
 import time
 from functools import partial
 from itertools import islice
@@ -65,16 +66,16 @@ def test_a_worker_too_busy_to_rejoin_a_new_collector_is_not_given_up():
         assert (len(trail.lives[0]), pipe.stats().restarts) == (1, 1)
 
 
-@pytest.mark.parametrize("how", ["raise", "exit"])
+@pytest.mark.parametrize("how", ["ZeroDivisionError", "status 3", "no licence"])
 def test_restarts_are_not_endless(how, tmp_path):
     def crash(env):
         with open(tmp_path / "attempts", "a") as file:
             print(env.state[LIFE], file=file)
-        os._exit(3) if how == "exit" else 1 / 0
+        1 / 0 if "Error" in how else sys.exit(3 if "3" in how else how)
 
     options = {"workers": 1, "on_error": "restart", "max_restarts": 2}
     with pl.Pipeline(partial(Counter, on_step=crash), **options) as pipe:
-        message = r"(?s)(status 3|ZeroDivisionError).*max_restarts is 2"
+        message = rf"(?s){how}.*max_restarts is 2"
         with pytest.raises(pl.WorkerError, match=message):
             next(pipe)
         assert pipe.stats().restarts == 2

@@ -11,7 +11,8 @@ import pipeline as pl
 from pipeline.policy.unsent import Unsent
 from tests.toys import Counter, Stamp
 
-CONFIG = {"noise": 0.1, "step": 0}
+CONFIG, VISITS = {"noise": 0.1, "level": 1, "updates": 0}, SimpleNamespace(count=0)
+world = Stamp().requires_grad_(False)
 normalize, frozen, critic = pl.ObsNormalizer(1), Stamp().requires_grad_(False), Stamp()
 
 
@@ -60,9 +61,15 @@ def bonus(chunk, policy):
     return {"bonus": frozen(chunk) * CONFIG["noise"]}
 
 
+class Dream(Counter):
+    def reset(self, **options):
+        VISITS.count += 1
+        return world(VISITS.count) * CONFIG["level"], {}
+
+
 def warning(caplog, change, settings=()):
     agent = Agent()
-    unsent = Unsent(pl.Spec(Counter, agent.act, enrich=bonus))
+    unsent = Unsent(pl.Spec(lambda: Dream(agent.net), agent.act, enrich=bonus))
     with torch.no_grad():
         change(agent)
     unsent.check(agent, settings)
@@ -79,6 +86,8 @@ CHANGES = {
     "normalize.": lambda _: normalize.update(torch.ones(2, 1)),
     "frozen.number": lambda _: frozen.number.add_(1),
     "CONFIG['noise']": lambda _: CONFIG.update(noise=0.2),
+    "CONFIG['level']": lambda _: CONFIG.update(level=2),
+    "world.number": lambda _: world.number.add_(1),
 }
 
 
@@ -90,7 +99,8 @@ def test_it_names_what_has_changed(name, caplog):
 def test_what_is_sent_or_is_the_learners_own_business_gets_none(caplog):
     def train(agent):
         agent.eval().net.weight.add_(1), critic.number.add_(1), agent.configure(2)
-        agent.calls = agent.updates = agent.args.lr = agent.moments.count = CONFIG["step"] = 7
+        agent.calls = agent.updates = agent.args.lr = agent.moments.count = CONFIG["updates"] = 7
+        VISITS.count = 7
         agent.level, agent.extra, agent.scratch[0] = 7, 7, 7
 
     assert not warning(caplog, train, ["level"])
@@ -103,6 +113,20 @@ def test_a_late_change_is_noticed_and_reported_once(caplog):
             agent.epsilon -= version > 10
             pipe.publish(agent)
     assert caplog.text.count("policy.epsilon has changed") == 1
+
+
+def test_a_member_of_a_population_that_differs_in_an_attribute_is_noticed(caplog):
+    class Scaled(Stamp):
+        scale = 1
+
+        def forward(self, obs):
+            return super().forward(obs) * self.scale
+
+    first, second = Scaled(), Scaled(1)
+    second.scale = 2
+    with pl.Pipeline(Counter, first, workers=1) as pipe:
+        pipe.evaluate([first, second], episodes=1)
+    assert "policy.scale has changed" in caplog.text
 
 
 def test_publishing_a_policy_without_weights_says_that_it_does_nothing(caplog):

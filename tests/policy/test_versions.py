@@ -273,9 +273,28 @@ def test_weights_are_loaded_in_the_mode_that_they_were_taken_in(at_start, publis
     assert loaded.call(OBS).item() == 5 and not loaded.policy[0].training
 
 
-def test_a_method_named_train_that_is_no_mode_switch_is_not_called():
-    agent = type("Agent", (Stamp,), {"train": lambda self, batch: 1 / 0, "eval": lambda self: self})
+@pytest.mark.parametrize(
+    "methods",
+    [
+        {"train": lambda self, batch, **options: 1 / 0, "eval": lambda self: self},
+        {"train": lambda self, mode: nn.Module.train(self, mode)},
+    ],
+)
+def test_a_method_named_train_is_called_only_as_a_mode_switch(methods):
+    agent = type("Agent", (Stamp,), methods)
     assert sent(agent(1), agent(2)).call(OBS).item() == 2
+
+
+def test_expanded_weights_and_conjugate_views_follow_a_version():
+    def policy(number):
+        made = nn.Module()
+        made.register_buffer("wide", torch.tensor(number).expand(2))
+        made.register_buffer("complex", torch.tensor([number * 1j]))
+        made.views = made.complex.conj(), made.complex.conj().imag
+        return made
+
+    loaded = sent(policy(1.0), policy(2.0)).policy
+    assert loaded.wide.tolist() == [2, 2] and [x.item() for x in loaded.views] == [-2j, -2]
 
 
 def test_a_buffer_that_acting_replaces_is_shared_again_by_the_next_version():
@@ -303,15 +322,21 @@ def test_an_enrichers_networks_are_in_eval_mode():
 
 def test_an_imported_module_has_the_learners_arguments_and_networks(tmp_path, monkeypatch):
     (tmp_path / "experiment.py").write_text(
-        "import sys\nfrom tests.toys import Stamp\nnet, extra = Stamp(), int(sys.argv[1])\n"
+        "import sys\nfrom tests.toys import Counter, Stamp\n"
+        "net, extra = Stamp(), int(sys.argv[1])\n"
         "def act(obs): return net(obs) + extra\n"
+        "model = Stamp()\n"
+        "class Dream(Counter):\n"
+        "    def step(self, action): return self.state, model.number, False, False, {}\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("sys.argv", ["train.py", "100"])
     experiment = importlib.import_module("experiment")
     nn.init.constant_(experiment.net.number, 7)
-    with pl.Pipeline(Counter, experiment.act, workers=1) as pipe:
-        assert next(pipe).tensors()["action"].unique() == 107
+    nn.init.constant_(experiment.model.number, 9)
+    with pl.Pipeline(experiment.Dream, experiment.act, workers=1) as pipe:
+        rows = next(pipe).tensors()
+        assert rows["action"].unique() == 107 and rows["reward"].unique() == 9
 
     def through_module(chunk, policy):
         return {"seen": chunk.tensors()["reward"] * experiment.net.number}

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import pipeline as pl
-from tests.helpers import digest, free_tcp
+from tests.helpers import PROGRAMS, digest, free_tcp
 from tests.toys import SMALL, TOTAL, Counter, Sampler, T
 
 
@@ -57,6 +57,12 @@ def test_a_seed_gives_the_same_bits_whatever_the_timing_transport_or_enrichers()
     by_worker = [torch.cat([c.tensors()["action"] for c in first[w::2]]) for w in (0, 1)]
     actions = torch.cat(by_worker, 1)
     assert len(starts.unique(dim=0)) == len(actions.T.unique(dim=0)) == 4
+
+
+def test_data_parallel_learners_have_experience_of_their_own(python, tmp_path):
+    for process in [python(PROGRAMS / "rank.py", rank, tmp_path / "store") for rank in (0, 1)]:
+        said = process.communicate(timeout=100)
+        assert process.returncode == 0, said
 
 
 class Nested(gym.ObservationWrapper):

@@ -1,5 +1,6 @@
 import os
 import signal
+from functools import partial
 
 import gymnasium as gym
 import imageio.v2 as imageio
@@ -137,6 +138,15 @@ def test_video(tmp_path):
     frames = imageio.mimread(tmp_path / "new" / "a.mp4")
     assert (len(frames), frames[0].shape) == (stats.steps, (400, 600, 3))
     assert (tmp_path / "b-0.gif").read_bytes() != (tmp_path / "b-1.gif").read_bytes()
+
+
+@pytest.mark.parametrize("env", [Counter, partial(gym.make, "CartPole-v1")], ids=["none", "unset"])
+def test_a_video_of_an_environment_without_pictures_leaves_the_stream_usable(env, tmp_path):
+    with pl.Pipeline(env, Stamp(), **SMALL) as pipe:
+        with pytest.raises(ValueError, match="render_mode"):
+            pipe.evaluate([None, None], episodes=2, video=tmp_path / "a.gif")
+        assert next(pipe).index == 0 and pipe.evaluate(episodes=3).episodes == 3
+    assert not list(tmp_path.iterdir())
 
 
 def test_evaluation_has_its_own_copy_of_a_callable():

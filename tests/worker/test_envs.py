@@ -214,6 +214,18 @@ def test_envpool_is_seeded_apart_in_each_worker_and_repeatably(wrapped, tmp_path
     assert len(first.unique(dim=0)) == 7 and torch.equal(first, starts())
 
 
+@pytest.mark.parametrize("engine", ["envpool", "ale_py"])
+def test_an_asynchronous_engine_is_refused(engine):
+    def make():
+        if engine == "ale_py":
+            return __import__(engine).AtariVectorEnv("pong", 2, batch_size=1)
+        return __import__(engine).make_gymnasium("CartPole-v1", num_envs=2, batch_size=1)
+
+    pytest.importorskip(engine)
+    with pl.Pipeline(make, workers=1) as pipe, pytest.raises(pl.WorkerError, match="batch_size"):
+        next(pipe)
+
+
 def test_a_time_limit_can_be_changed_while_running():
     def make():
         env = gym.wrappers.TimeLimit(Counter(99), 3)

@@ -51,8 +51,6 @@ class PoolSeeder:
     """EnvPool takes a seed only when it is built."""
 
     def __init__(self, pool: Any) -> None:
-        if pool.is_async:
-            raise ValueError("EnvPool must step all its environments together: omit batch_size.")
         self._config = dict(pool.config)
         self._own_seed = self._config["seed"] + sum(self._config.get("env_seed", ()))
         if "env_seed" in self._config:  # which would overrule `seed`

@@ -30,9 +30,13 @@ class VectorEnvs(Envs):
         if self._mode is AutoresetMode.SAME_STEP:
             protect_last_observations(env.unwrapped)
         self._sample_configure: Any = None
-        kind = type(env.unwrapped).__name__
-        self._pool = PoolSeeder(env.unwrapped) if kind.endswith("EnvPool") else None
+        engine, kind = env.unwrapped, type(env.unwrapped).__name__
+        self._pool = PoolSeeder(engine) if kind.endswith("EnvPool") else None
         self._is_atari = kind == "AtariVectorEnv"
+        if (self._pool and engine.is_async) or (self._is_atari and engine.batch_size < self.width):
+            raise ValueError(
+                "A vector env must step all its environments at once: omit batch_size."
+            )
 
     def reset(self, seeds: list[int]) -> Columns:
         # Native envs take one seed, as a C int, and count up from it.
