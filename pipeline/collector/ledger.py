@@ -34,12 +34,19 @@ class Send(NamedTuple):
     body: Body = ()
 
 
+class _Version(NamedTuple):
+    header: m.Weights
+    body: Body
+    #: Names the body, which versions that differ only in settings share.
+    tensors: int
+
+
 @dataclass(eq=False)
 class _Entry:
     """A ticket that has been issued and whose answer has not been delivered."""
 
     ticket: m.Ticket
-    weights: tuple[m.Weights, Body]
+    weights: _Version
     answer: m.Answer | None = None
     body: Body = ()
     ready: bool = False
@@ -77,7 +84,7 @@ class Ledger:
     def _forget_run(self) -> None:
         self._lines: dict[tuple[int, m.Lane], _Line] = {}
         self._backlog: deque[_Entry] = deque()
-        self._weights: tuple[m.Weights, Body] | None = None
+        self._weights: _Version | None = None
         self._newest_version = 0
         self._schema: Schema | None = None
         self._figures: dict[str, Any] = {}
@@ -114,7 +121,7 @@ class Ledger:
             case "learner", m.Ticket() as ticket:
                 self._on_ticket(ticket)
             case "learner", m.Weights() as weights:
-                self._weights = (weights, body)
+                self._on_weights(weights, body)
             case "enricher", m.Enriched() as enriched:
                 self._on_enriched(member, enriched, body)
             case "learner", m.Report() as report:
@@ -181,9 +188,15 @@ class Ledger:
 
     # A ticket's life
 
+    def _on_weights(self, header: m.Weights, body: Body) -> None:
+        if body or self._weights is None:
+            self._weights = _Version(header, body, next(self._serials))
+        else:
+            self._weights = self._weights._replace(header=header)
+
     def _on_ticket(self, ticket: m.Ticket) -> None:
-        weights = self._weights
-        if weights is None or (weights[0].run, weights[0].version) != (ticket.run, ticket.version):
+        weights, named = self._weights, (ticket.run, ticket.version)
+        if weights is None or (weights.header.run, weights.header.version) != named:
             raise BadMessage(f"A ticket names version {ticket.version}, which was not just sent.")
         if ticket.worker >= MAX_WORKERS:
             raise BadMessage(f"There is no worker {ticket.worker}.")
@@ -268,10 +281,15 @@ class Ledger:
     def _send_with_weights(
         self, member: Member, entry: _Entry, message: m.Message, body: Body = ()
     ) -> None:
-        version = (entry.ticket.run, entry.ticket.version)
-        if member.weights != version:
-            member.weights = version
-            self._out.append(Send(member.peer, *entry.weights))
+        version, (header, weights, tensors) = (
+            (entry.ticket.run, entry.ticket.version),
+            entry.weights,
+        )
+        if member.version != version:
+            self._out.append(
+                Send(member.peer, header, () if member.tensors == tensors else weights)
+            )
+            member.version, member.tensors = version, tensors
         self._out.append(Send(member.peer, message, body))
 
     def _reissued(self, ticket: m.Ticket) -> m.Ticket:

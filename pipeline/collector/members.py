@@ -18,8 +18,9 @@ class Member:
     peer: Peer
     hello: Hello
     slot: int = 0
-    #: The weights last sent on this connection.
-    weights: object = None
+    #: Name the version and the tensors last sent on this connection.
+    version: object = None
+    tensors: object = None
 
 
 class Members:

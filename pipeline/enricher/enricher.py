@@ -36,7 +36,8 @@ class _Run:
 
     def handle(self, message: Message, body: Body) -> tuple[Message, Body] | None:
         if isinstance(message, Weights):
-            self._code.receive(message.version, join(body), message.settings, message.training)
+            tensors = join(body) if body else None
+            self._code.receive(message.version, tensors, message.settings, message.training)
         elif isinstance(message, Enrich):
             ticket, work = message.ticket, partial(self._enrich, message, body)
             reply, restarts, error = self._code.attempt(

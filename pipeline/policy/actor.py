@@ -20,21 +20,20 @@ from pipeline.policy.versions import LoadedPolicy
 _DRAWN_AT_ONCE = 2**12  # numbers
 
 
-def actor_for(loaded: LoadedPolicy, action_space: Space[Any], width: int, seed: int) -> "Actor":
-    if loaded.policy is None:
-        return _RandomActor(loaded, action_space, width, seed)
-    recurrent = hasattr(loaded.policy, "initial_state")
-    return (RecurrentActor if recurrent else Actor)(loaded, action_space, width)
+def actor_for(loaded: LoadedPolicy, action_space: Space[Any], width: int) -> "Actor":
+    kind = RecurrentActor if hasattr(loaded.policy, "initial_state") else Actor
+    return (_RandomActor if loaded.policy is None else kind)(loaded, action_space, width)
 
 
 class Actor:
-    """Acts for `width` environments."""
+    """Acts for `width` environments, once it has been `reset`."""
 
     #: The columns that it adds beside the policy's own.
     _stored: tuple[str, ...] = ()
 
     def __init__(self, loaded: LoadedPolicy, action_space: Space[Any], width: int) -> None:
         self._call, self._device, self._width = loaded.call, loaded.device, width
+        self._policy, self._action_space = loaded.policy, action_space
         self._actions = {
             path: Leaf(dtype, (width, *shape))
             for path, (dtype, shape) in schema_of(action_space, "action").items()
@@ -44,6 +43,9 @@ class Actor:
         self._extras: Schema | None = None
         check_names(info := loaded.spec.info or (), "info", self._stored)
         self._taken = (*self._stored, *info)
+
+    def reset(self, seed: int) -> None:
+        """All environments start afresh."""
 
     def act(self, obs: Columns) -> tuple[Columns, Columns]:
         """The actions, and one step of every other column. The policy may change `obs`."""
@@ -80,20 +82,17 @@ class Actor:
 
 
 class _RandomActor(Actor):
-    def __init__(
-        self, loaded: LoadedPolicy, action_space: Space[Any], width: int, seed: int
-    ) -> None:
-        super().__init__(loaded, action_space, width)
-        self._drawn = self._draw(action_space, seed)
+    def reset(self, seed: int) -> None:
+        self._drawn = self._draw(seed)
 
     def act(self, obs: Columns) -> tuple[Columns, Columns]:
         return next(self._drawn), {}
 
-    def _draw(self, action_space: Space[Any], seed: int) -> Iterator[Columns]:
+    def _draw(self, seed: int) -> Iterator[Columns]:
         """Many steps at a time, as a call to `sample` takes as long as several cheap steps."""
         size = sum(math.prod(leaf.shape) for leaf in self._actions.values())
         steps = max(1, _DRAWN_AT_ONCE // max(1, size))
-        space = batch_space(action_space, steps * self._width)
+        space = batch_space(self._action_space, steps * self._width)
         space.seed(seed)
         while True:
             drawn = flatten(space.sample(), ACTION)
@@ -110,9 +109,7 @@ class RecurrentActor(Actor):
 
     _stored = ("state", "next_state")
 
-    def __init__(self, loaded: LoadedPolicy, action_space: Space[Any], width: int) -> None:
-        super().__init__(loaded, action_space, width)
-        self._policy = loaded.policy
+    def reset(self, seed: int) -> None:
         self._state = {path: array.copy() for path, array in self._initial_state().items()}
         self._states = leaves_of(self._state)
         self._leaves = [

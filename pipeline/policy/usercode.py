@@ -51,10 +51,16 @@ class UserCode:
         self._loaded: LoadedPolicy | None = None
 
     def receive(
-        self, version: int, tensors: np.ndarray, settings: Settings, training: tuple[bool, ...]
+        self,
+        version: int,
+        tensors: np.ndarray | None,
+        settings: Settings,
+        training: tuple[bool, ...],
     ) -> None:
+        """Without `tensors`, the last ones stay."""
+        flat = self._snapshot.tensors if tensors is None else torch.from_numpy(tensors)
         self.settings = settings
-        self._snapshot = Snapshot(version, torch.from_numpy(tensors), settings, training)
+        self._snapshot: Snapshot = Snapshot(version, flat, settings, training)
 
     def policy(self) -> LoadedPolicy:
         """The copy of the policy that is in use, at the version last received."""

@@ -34,6 +34,8 @@ class Snapshot:
     training: tuple[bool, ...] = ()
     #: On a GPU, passes when the tensors have been written, on whichever stream that was.
     written: torch.cuda.Event | None = None
+    #: The version that the tensors were taken for. Later ones may differ only in settings.
+    origin: int = 0
 
     def array(self) -> np.ndarray:
         if self.written:
@@ -81,7 +83,8 @@ class Snapshotter:
     def _snapshot(self, version: int, policy: Any, state: Any, settings: Settings) -> Snapshot:
         flat, layers = _flatten(state), _modal_layers(policy) if self._has_modes else ()
         written = torch.cuda.current_stream(flat.device).record_event() if flat.is_cuda else None
-        return Snapshot(version, flat, settings, tuple(bool(x.training) for x in layers), written)
+        training = tuple(bool(layer.training) for layer in layers)
+        return Snapshot(version, flat, settings, training, written, version)
 
     @cached_property
     def _unsent_weights(self) -> set[int]:

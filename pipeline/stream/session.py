@@ -58,7 +58,8 @@ class Session:
         self._link = Link(endpoint, "learner", spec.terms(), insecure)
         self._link.hello.claim = time.time_ns()
         self._segments = segments.Reader(spec.prefetch)
-        self._sent_version: int | None = None
+        #: The last version sent on this connection, and the one that its tensors were taken for.
+        self._sent: tuple[int | None, int | None] = None, None
         self._warned_of: set[str] = set()
         #: Makes the error that every call now raises. A stored one would keep the stream alive.
         self._ended: Callable[[], Exception] | None = None
@@ -69,11 +70,11 @@ class Session:
         if not self._link.welcomed:
             return  # it will be replayed
         snapshot: Snapshot = entry.snapshot
-        if snapshot.version != self._sent_version:
+        if snapshot.version != self._sent[0]:
             run, version = self.tickets.run, snapshot.version
             weights = Weights(run, version, snapshot.settings, snapshot.training)
-            self._link.send(weights, [snapshot.array()])
-            self._sent_version = snapshot.version
+            self._link.send(weights, () if snapshot.origin == self._sent[1] else [snapshot.array()])
+            self._sent = version, snapshot.origin
         self._link.send(entry.ticket)
 
     def tell(self, message: Message) -> None:
@@ -170,7 +171,7 @@ class Session:
                 self.crew.update(message)
                 self.tickets.widen(len(message.workers))
             elif isinstance(message, Welcome):
-                self._sent_version = None
+                self._sent = None, None
                 for entry in self.tickets.unanswered():
                     self.send(entry)
 

@@ -66,7 +66,10 @@ class Stop(_Message):
 
 
 class Weights(_Message):
-    """The version that the following tickets on this connection use. The body holds its tensors."""
+    """The version that the following tickets on this connection use.
+
+    The body holds its tensors. Without one, they are those last sent on the connection.
+    """
 
     run: Count
     version: int

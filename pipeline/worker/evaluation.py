@@ -41,7 +41,8 @@ def evaluate(
         envs = stack.enter_context(open_envs(spec, count, code.pulse, render=bool(job.video)))
         loaded = code.policy()
         envs.configure(code.settings)
-        runner = Runner(envs, loaded, seed, Use.EVALUATING, (job.worker, 0))
+        runner = Runner(envs, loaded, keep_extras=job.rows)
+        runner.reset(seed, Use.EVALUATING, (job.worker, 0))
         video: Columns = {}
         with filming(envs, job.video, video) as film:
             part, origin = _play(runner, envs, job, film, spec.frame_stack)
@@ -61,8 +62,7 @@ def _play(
     """Each environment has a quota, as taking the first episodes to end would favour short ones."""
     count, played = envs.width // envs.agents, Played(envs.agents, frame_stack)
     remaining = job.episodes // count + (np.arange(count) < job.episodes % count)
-    playing, fitting = remaining > 0, _TAPE_BYTES // size_of(runner.layout(1))
-    length = max(1, min(_TAPE_STEPS, fitting))
+    playing, length = remaining > 0, 1  # until the size of the policy's columns is known
     while playing.any():
         tape, steps = runner.begin(allocate(runner.layout(length))), []
         for t in range(length):
@@ -81,4 +81,5 @@ def _play(
             outcomes = {path: x for path, x in part.columns.items() if path in OUTCOMES}
             part = Part(outcomes, {}, part.cut, {})
         played.add(part, np.array(steps), ~playing)
+        length = max(1, min(_TAPE_STEPS, _TAPE_BYTES // size_of(runner.layout(1))))
     return played.join(job.worker)

@@ -1,9 +1,11 @@
 """The rows of an evaluation that count."""
 
 from collections import defaultdict
+from itertools import pairwise
 
 import numpy as np
 
+from pipeline.data.blocks import empty
 from pipeline.data.part import CUT, Part
 from pipeline.data.schema import Columns
 from pipeline.data.tree import Path
@@ -60,5 +62,12 @@ class _Pieces:
 
     def join(self, before: int = 0, after: int = 0) -> Columns:
         """By environment, with so many more of the first and of the last row. Lets them go."""
-        order = np.pad(np.concatenate(self.envs).argsort(kind="stable"), (before, after), "edge")
-        return {path: np.concatenate(self._pieces.pop(path))[order] for path in list(self._pieces)}
+        places = np.concatenate(self.envs).argsort(kind="stable").argsort() + before
+        starts, joined = np.cumsum([0, *map(len, self.envs)]), {}
+        for path, pieces in self._pieces.items():
+            whole = empty((before + len(places) + after, *pieces[0].shape[1:]), pieces[0].dtype)
+            for start, end in reversed(list(pairwise(starts))):
+                whole[places[start:end]] = pieces.pop()
+            whole[:before], whole[len(whole) - after :] = whole[before], whole[-after - 1]
+            joined[path] = whole
+        return joined

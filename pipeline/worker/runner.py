@@ -14,23 +14,24 @@ from pipeline.worker.tape import OUTCOMES, Tape
 
 
 class Runner:
-    """One unbroken stretch of experience, from a seeded reset onwards."""
+    """Unbroken stretches of experience, each from a `reset` onwards."""
 
-    def __init__(
-        self, envs: Envs, loaded: LoadedPolicy, seed: int, use: Use, key: tuple[int, ...]
-    ) -> None:
-        frame_stack = loaded.spec.frame_stack
-        own, sampling, *env_seeds = seeds(seed, use, *key, n=2 + envs.width)
-        loaded.generators.search_new_modules()  # building the environments may have imported some
-        loaded.generators.seed(own)
-        self._envs, self._loaded, self._frame_stack = envs, loaded, frame_stack
-        self._obs = envs.reset(env_seeds)
-        self._actor = actor_for(loaded, envs.action_space, envs.width, sampling)
-        self._stacks = Stacks(self._obs, frame_stack) if frame_stack else None
+    def __init__(self, envs: Envs, loaded: LoadedPolicy, keep_extras: bool = True) -> None:
+        self._envs, self._loaded, self._keep_extras = envs, loaded, keep_extras
+        self._frame_stack = loaded.spec.frame_stack
+        self._actor = actor_for(loaded, envs.action_space, envs.width)
         self._schema = envs.obs_schema | OUTCOMES
         self._layouts: dict[int, Layout] = {}
         #: Seconds spent on the latest tape.
         self.acting = self.stepping = 0.0
+        loaded.generators.search_new_modules()  # building the environments may have imported some
+
+    def reset(self, seed: int, use: Use, key: tuple[int, ...]) -> None:
+        own, sampling, *env_seeds = seeds(seed, use, *key, n=2 + self._envs.width)
+        self._loaded.generators.seed(own)
+        self._obs = self._envs.reset(env_seeds)
+        self._actor.reset(sampling)
+        self._stacks = Stacks(self._obs, self._frame_stack) if self._frame_stack else None
 
     def layout(self, steps: int) -> Layout:
         """The storage for a tape. It includes the policy's columns once they are known."""
@@ -58,7 +59,7 @@ class Runner:
         # It is already on the tape, so the policy may keep or change it.
         actions, extras = self._actor.act(self._obs)
         self._obs.clear()  # lets the next observations reuse memory that is still in cache
-        tape.write(t, actions | extras if extras else actions)
+        tape.write(t, actions | extras if extras and self._keep_extras else actions)
         acted = perf_counter()
 
         self._obs = self._envs.step(actions, tape, t)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from pipeline.data.blocks import empty
 from pipeline.data.part import CUT, REWARD, TERMINATED, TRUNCATED, VALID, Part
 from pipeline.data.schema import Columns, Leaf
 from pipeline.data.tree import Path
@@ -24,7 +25,7 @@ class Tape:
         self.steps = len(storage[REWARD])
         for path in OUTCOMES:
             storage[path].fill(path == VALID)
-        self._finals: dict[Path, list[bytes]] = {path: [] for path in self.frames}
+        self._finals: dict[Path, list[np.ndarray]] = {path: [] for path in self.frames}
 
     def observe(self, t: int, obs: Columns) -> None:
         for path, frame in obs.items():
@@ -49,7 +50,7 @@ class Tape:
         """The same for any of a row's environments, if their flags have been written."""
         self.columns[CUT][t][where] = True
         for path, pieces in self._finals.items():
-            pieces.append(last[path].take(where, 0).tobytes())
+            pieces.append(last[path].take(where, 0))
 
     def done(self, t: int) -> np.ndarray:
         return np.asarray(self.columns[TERMINATED][t] | self.columns[TRUNCATED][t])
@@ -60,8 +61,9 @@ class Tape:
         if steps < self.steps:
             columns = {path: array[:steps] for path, array in columns.items()}
             frames = {path: array[: self.history + steps + 1] for path, array in frames.items()}
-        finals, count = {}, np.count_nonzero(columns[CUT])
+        finals, count = {}, int(np.count_nonzero(columns[CUT]))
         for path, pieces in self._finals.items():
-            like, joined = frames[path], bytearray().join(pieces)  # torch warns of read-only arrays
-            finals[path] = np.ndarray((count, *like.shape[2:]), like.dtype, joined)
+            finals[path] = empty((count, *frames[path].shape[2:]), frames[path].dtype)
+            if pieces:
+                np.concatenate(pieces, None, finals[path].ravel())
         return Part(columns, frames, columns.pop(CUT), finals, self.frame_stack, worker)

@@ -55,7 +55,8 @@ class _Run:
 
     def handle(self, message: Message, body: Body) -> Reply | None:
         if isinstance(message, Weights):
-            self._code.receive(message.version, join(body), message.settings, message.training)
+            tensors = join(body) if body else None
+            self._code.receive(message.version, tensors, message.settings, message.training)
         elif isinstance(message, Ticket):
             answer, body = self._outbox.answer(message, self._fill)
             if answer.shared and not message.host:  # the learner could not open it
@@ -128,8 +129,10 @@ class _Run:
         loaded = code.policy()
         self._envs.configure(code.settings)
         self._settings = code.settings
+        if self._epoch is None:
+            self._runner = Runner(self._envs, loaded)
         if ticket.epoch != self._epoch:
-            self._runner = Runner(self._envs, loaded, ticket.seed, Use.ACTING, key)
+            self._runner.reset(ticket.seed, Use.ACTING, key)
             self._epoch, self._incarnation, self._sequence = ticket.epoch, new_token(), 0
         return loaded
 

@@ -30,6 +30,11 @@ ADDED = pack({("advantage",): np.zeros((1, 1), np.float32)})
 class Version:
     version: int
 
+    @property
+    def tensors(self):
+        """Every other version has only new settings."""
+        return [bytes([self.version // 2])]
+
 
 class Connection:
     def __init__(self, peer):
@@ -62,7 +67,8 @@ class Peer:
             if self.welcomed:
                 self.on_welcome()
         elif self.welcomed and isinstance(message, m.Weights):
-            self.version = message.version
+            self.version, self.tensors = message.version, body or self.tensors
+            assert self.tensors == Version(self.version).tensors
         elif self.welcomed:
             self.handle(message)
 
@@ -104,14 +110,14 @@ class Learner(Peer):
         self.stuck = False
 
     def on_welcome(self):
-        self.sent_version = None
+        self.sent = None
         for entry in self.tickets.unanswered():
             self.issue(entry)
 
     def issue(self, entry):
-        if self.welcomed and entry.snapshot.version != self.sent_version:
-            self.sent_version = entry.snapshot.version
-            self.send(m.Weights(7, self.sent_version))
+        if self.welcomed and (new := entry.snapshot) != self.sent:
+            known, self.sent = self.sent and self.sent.tensors == new.tensors, new
+            self.send(m.Weights(7, new.version), () if known else new.tensors)
         self.send(entry.ticket)
 
     def handle(self, message):

@@ -45,6 +45,16 @@ def test_weights_travel_once_per_worker():
     assert kinds(sends) == [("a", "Weights"), ("a", "Ticket"), ("a", "Ticket")]
 
 
+def test_a_version_with_only_new_settings_takes_its_tensors_only_to_those_who_lack_them():
+    table, bodies = Table(), []
+    table.join("a"), table.join("b")
+    for version, body, worker, index in [(1, [b"x"], 0, 0), (2, [], 0, 1), (3, [], 1, 0)]:
+        table.ledger.receive("learner", m.Weights(7, version), body)
+        weights, _ = table.ledger.receive("learner", m.Ticket(7, worker, index, 0, version, 0))
+        bodies.append(weights.body)
+    assert bodies == [[b"x"], (), [b"x"]]
+
+
 def test_a_ticket_needs_a_permit():
     table = Table(prefetch=0)
     table.ticket(0, 0)
