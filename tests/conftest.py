@@ -24,6 +24,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: ranks.get(item.path.stem, len(_LONG)))
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 def pytest_addoption(parser):
     parser.addoption("--schedules", type=int, default=3000, help="for the protocol simulation")
     parser.addoption("--gib", type=float, default=0.5, help="of the column in the large save")
@@ -99,10 +104,8 @@ def run_python(python):
     return run
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     return request.param
 
 

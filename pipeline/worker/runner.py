@@ -80,6 +80,8 @@ class Runner:
     def finish(self, tape: Tape, steps: int, worker: int) -> Part:
         part = tape.part(steps, worker)
         self._envs.check_actions(part.columns)
+        if self._envs.infos:
+            self._envs.infos.check_spelling(part)
         if len(self._schema) < len(tape.frames) + len(tape.columns):  # the policy added some
             self._schema, self._layouts = self._schema | part.schema, {}
         return part

@@ -12,7 +12,7 @@ import pipeline as pl
 from pipeline.data import transfer
 from tests.helpers import assert_same
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.cuda
 SIZES = {"workers": 2, "envs_per_worker": 4, "horizon": 16}
 
 

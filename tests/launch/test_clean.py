@@ -155,7 +155,7 @@ def test_large_chunks_need_no_room_in_dev_shm(tmp_path):
     assert subprocess.check_output(command, text=True).strip() == "5120"
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 @pytest.mark.parametrize("policy_device", ["cpu", "cuda"])
 @pytest.mark.cold
 def test_cuda_in_the_parent(policy_device):
@@ -172,7 +172,7 @@ def test_cuda_in_the_parent(policy_device):
     assert (rows["action"] == 3).all() and (rows["cuda"] == (policy_device == "cuda")).all()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 @pytest.mark.parametrize("learner", ["cpu", "cuda"])
 @pytest.mark.cold
 def test_a_policy_on_cuda_has_its_views_plain_tensors_and_recurrent_weights(learner):

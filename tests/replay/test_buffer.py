@@ -216,7 +216,7 @@ def test_what_cannot_work_is_refused_and_changes_nothing():
     assert (len(buffer), buffer.add(episode([1]))) == (0, range(1, 2))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 def test_sampling_does_not_synchronize_cuda():
     buffer = pl.ReplayBuffer(100, "cuda", priority=pl.Prioritized(), n_step=3)
     buffer.add(episode([1] * 50))
@@ -230,7 +230,7 @@ def test_sampling_does_not_synchronize_cuda():
     assert (buffer.priorities(batch["id"]) == 7).all()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 def test_samples_queue_up_behind_cuda_work():
     buffer = pl.ReplayBuffer(100, "cuda")
     buffer.add(episode([1] * 50))

@@ -226,6 +226,17 @@ def test_an_asynchronous_engine_is_refused(engine):
         next(pipe)
 
 
+def test_a_misspelt_info_key_gets_one_warning(run_python):
+    said = run_python(
+        "-c",
+        "import gymnasium as gym, pipeline as pl\n"
+        "for env in 'FrozenLake-v1', lambda: gym.make_vec('FrozenLake-v1', 2):\n"
+        "    with pl.Pipeline(env, info={'probs': 0.0, 'rare': 0}, horizon=4) as pipe:\n"
+        "        pipe.collect(episodes=20), pipe.evaluate()\n",
+    )
+    assert said.splitlines() == ["No step's info has had 'probs' yet. Did you mean 'prob'?"] * 2
+
+
 def test_a_time_limit_can_be_changed_while_running():
     def make():
         env = gym.wrappers.TimeLimit(Counter(99), 3)

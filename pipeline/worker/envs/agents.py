@@ -46,7 +46,7 @@ class AgentEnvs(Envs):
         return {path: aligned_copy(array) for path, array in self._obs.items()}
 
     def step(self, actions: Columns, tape: Tape, t: int) -> Columns:
-        each, infos = self._each(actions), self._blank_info()
+        each, extras = self._each(actions), self.infos.blank() if self.infos else {}
         stored, valid = tape.columns[REWARD][t].data, tape.columns[VALID][t].data
         with self.pulse:
             for i, columns in self._columns.items():
@@ -59,8 +59,8 @@ class AgentEnvs(Envs):
                         valid[e] = False
                     else:
                         stored[e] = scalar(rewards[name])
-                        if infos:
-                            self._put_info(infos, e, info.get(name, {}))
+                        if self.infos:
+                            self.infos.put(extras, e, info.get(name, {}))
                         if terminated[name] or truncated[name] or name not in live:
                             cut_short = truncated[name] or not terminated[name]
                             self._put(self._obs, e, obs[name])
@@ -71,7 +71,7 @@ class AgentEnvs(Envs):
                 if not env.agents:
                     self.pulse.cells[CALLS] += 2
                     self._reset(i, None)
-        tape.write(t, infos)
+        tape.write(t, extras)
         return {path: aligned_copy(array) for path, array in self._obs.items()}
 
     def finished(self, tape: Tape, t: int) -> np.ndarray:

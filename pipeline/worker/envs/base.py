@@ -9,11 +9,12 @@ from gymnasium import Space, spaces
 
 from pipeline.data.blocks import aligned_supply
 from pipeline.data.part import ACTION
-from pipeline.data.schema import Columns, Leaf, Schema, as_array, assignable, conform
+from pipeline.data.schema import Columns, Leaf, Schema, assignable, conform
 from pipeline.data.spaces import leaf_spaces, schema_of
 from pipeline.data.tree import show, unflatten, unzip
 from pipeline.policy.pulse import ENV, Pulse
 from pipeline.policy.versions import Settings, configure
+from pipeline.worker.envs.infos import Infos
 from pipeline.worker.tape import Tape
 
 
@@ -48,9 +49,7 @@ class Envs(ABC):
         self._settings: Settings = {}
         #: The settings that some environment has taken.
         self.configured: set[str] = set()
-        self._info = {key: as_array(default, (key,)) for key, default in info.items()}
-        leaves = {key: Leaf(x.dtype, x.shape) for key, x in self._info.items()}
-        self._info_leaves = [(key, leaf, assignable(leaf)) for key, leaf in leaves.items()]
+        self.infos = Infos(info, width) if info else None
 
     @abstractmethod
     def reset(self, seeds: list[int]) -> Columns:
@@ -127,22 +126,6 @@ class Envs(ABC):
                 batch[path][where] = x
             except OverflowError:
                 raise ValueError(f"{show(path)} holds {x}, but its space says {dtype}.") from None
-
-    def _blank_info(self) -> Columns:
-        return {
-            (key,): np.repeat(default[None], self.width, 0) for key, default in self._info.items()
-        }
-
-    def _put_info(self, batch: Columns, e: int, info: Mapping[str, Any]) -> None:
-        for key, leaf, fitting in self._info_leaves:
-            if key in info:
-                if type(x := info[key]) not in fitting:
-                    x = conform(x, leaf, ("info", key), "its default")
-                try:
-                    batch[(key,)][e] = x
-                except OverflowError:
-                    name, dtype = show(("info", key)), leaf.dtype
-                    raise ValueError(f"{name} holds {x}, but its default says {dtype}.") from None
 
     def _batched(self, actions: Columns) -> Any:
         """A vector env's action."""

@@ -63,7 +63,8 @@ class SingleEnvs(Envs):
         return batch
 
     def step(self, actions: Columns, tape: Tape, t: int) -> Columns:
-        batch, infos = self._blank(), self._info and self._blank_info()
+        batch, infos = self._blank(), self.infos
+        extras = infos.blank() if infos else {}
         rewards = tape.columns[REWARD][t].data
         # An observation that is one array, just as its space says, needs no call to check it.
         plain, ndarray, spans = batch.get(OBS), np.ndarray, self._spans.get(OBS)
@@ -81,7 +82,7 @@ class SingleEnvs(Envs):
                 obs, reward, terminated, truncated, info = step(each[e])
                 rewards[e] = reward if type(reward) in _NUMBERS else scalar(reward)
                 if infos:
-                    self._put_info(infos, e, info)
+                    infos.put(extras, e, info)
                 if terminated or truncated or deadlines[e] <= now:
                     self._put(batch, e, obs)
                     tape.end(t, e, terminated, truncated or deadlines[e] <= now, batch)
@@ -108,8 +109,8 @@ class SingleEnvs(Envs):
                     plain[e] = obs  # type: ignore[index]
                 else:
                     self._put(batch, e, obs)
-        if infos:
-            tape.write(t, infos)
+        if extras:
+            tape.write(t, extras)
         return batch
 
     def retire(self, env: int, obs: Columns) -> None:

@@ -9,7 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID
-from pipeline.data.schema import Columns, Leaf, as_array, conform
+from pipeline.data.schema import Columns, as_array
 from pipeline.policy.pulse import Pulse
 from pipeline.policy.versions import Settings, taken_by
 from pipeline.worker.envs.base import Envs, configure_layers
@@ -57,8 +57,8 @@ class VectorEnvs(Envs):
         for path, values in ((REWARD, reward), (TERMINATED, terminated), (TRUNCATED, truncated)):
             tape.columns[path][t] = as_array(values, path).reshape(self.width)
         same_step = self._mode is AutoresetMode.SAME_STEP
-        if self._info:
-            tape.write(t, self._info_columns(info, tape.done(t) & same_step))
+        if self.infos:
+            tape.write(t, self.infos.of_vector(info, tape.done(t) & same_step))
         if self._games and "frame_number" in info:
             self._games.check(info, tape.done(t) if same_step else self._resetting)
 
@@ -114,17 +114,4 @@ class VectorEnvs(Envs):
     def _copy(self, obs: Any) -> Columns:
         batch = self._blank()
         self._put(batch, ..., obs, (self.width,))
-        return batch
-
-    def _info_columns(self, info: Mapping[str, Any], ended: np.ndarray) -> Columns:
-        """Where an episode `ended` and was reset in this step, its info is in `final_info`."""
-        batch = self._blank_info()
-        everywhere = np.ones(self.width, np.bool_)
-        for source, rows in ((info, ~ended), (info.get("final_info", {}), ended)):
-            for key, default in self._info.items():
-                if key in source and (given := rows & source.get(f"_{key}", everywhere)).any():
-                    values = source[key][given]
-                    values = values.tolist() if values.dtype == object else values
-                    like = Leaf(default.dtype, (len(values), *default.shape))
-                    batch[(key,)][given] = conform(values, like, ("info", key), "its default")
         return batch
