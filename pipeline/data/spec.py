@@ -134,7 +134,8 @@ def local(policy: Any) -> Any:
 
 
 def is_distributed(x: Any) -> bool:
-    return type(x).__name__ == "DistributedDataParallel"  # the collector does not import torch
+    """By name, as the collector does not import torch."""
+    return any(kind.__name__ == "DistributedDataParallel" for kind in type(x).__mro__)
 
 
 def state_of(policy: Any) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """The life of a process that a supervisor has forked."""
 
+import gc
 import io
 import os
 import signal
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 import pipeline as pl
@@ -35,6 +37,8 @@ def live(orders: Orders, post: Post, pulse: Pulse, last_words: Connection, lifel
             raise  # its status says it all
         last_words.send(f"{error}\n\nRemote {traceback.format_exc()}"[-_LAST_WORDS_CHARS:])
         sys.exit(1)
+    finally:
+        _flush_files()
 
 
 def _work(orders: Orders, post: Post, pulse: Pulse) -> None:
@@ -58,6 +62,14 @@ def nearest(orders: Orders) -> str:
     path = ipc_path(orders.local)
     near = orders.host == segments.host() and path and os.path.isdir(path.parent)
     return orders.local if near else orders.endpoint
+
+
+def _flush_files() -> None:
+    """A forked process exits without doing so, which would lose the end of an environment's log."""
+    for x in gc.get_objects():
+        if issubclass(type(x), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
+            with suppress(OSError, ValueError):
+                x.flush()
 
 
 def _die_with_supervisor(lifeline: int) -> None:

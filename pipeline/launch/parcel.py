@@ -8,7 +8,7 @@ import warnings
 from dataclasses import dataclass, replace
 from pickle import PickleBuffer
 from types import CodeType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import numpy as np
@@ -18,6 +18,8 @@ from pipeline.data.spec import Spec, is_distributed, owner
 log = logging.getLogger("pipeline")
 
 _LARGE_BYTES = 2**20
+#: By module and variable.
+_ByPlace = dict[tuple[str, str], Any]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -63,7 +65,7 @@ class Parcel:
         from pipeline.policy.enrichers import GAE
 
         try:
-            sealed, arrays = _pickled((spec, _imported_networks(spec)))
+            sealed, arrays = _pickled((spec, *_imported_networks(spec)))
         except Exception as error:
             raise TypeError(
                 f"env, policy and enrich are copied to other processes, but this failed: {error}. "
@@ -96,12 +98,15 @@ class Parcel:
             device = "cpu" if location == "cpu" else self.device
             return torch.serialization.default_restore_location(storage, device)
 
-        opened = torch.load(io.BytesIO(self.sealed), place, weights_only=False, buffers=self.arrays)
-        spec: Spec = opened[0]
-        for (module, name), network in opened[1].items():
+        file = io.BytesIO(self.sealed)
+        spec, networks, weights = torch.load(file, place, weights_only=False, buffers=self.arrays)
+        for (module, name), network in networks.items():
             if module in sys.modules:
                 setattr(sys.modules[module], name, network)
-        return spec
+        for (module, name), state in weights.items():
+            if isinstance(network := getattr(sys.modules.get(module), name, None), torch.nn.Module):
+                network.load_state_dict(state)
+        return cast(Spec, spec)
 
 
 def _pickled(code: object) -> tuple[bytes, list[bytearray]]:
@@ -123,10 +128,11 @@ def _pickled(code: object) -> tuple[bytes, list[bytearray]]:
     return file.getvalue(), arrays
 
 
-def _imported_networks(spec: Spec) -> dict[tuple[str, str], Any]:
-    """By module and name, those that the code names or that are parts of the policy.
+def _imported_networks(spec: Spec) -> tuple[_ByPlace, _ByPlace]:
+    """Importing their modules again would make new ones.
 
-    Importing the module again would make new ones.
+    First, those that are parts of the policy, or that it or an enricher names. Then only the
+    weights of those that the environment names, which stay on the device that it gives them.
     """
     from torch.nn import Module
 
@@ -141,10 +147,12 @@ def _imported_networks(spec: Spec) -> dict[tuple[str, str], Any]:
         if id(x) in parts or issubclass(type(x), Module)
         if scope.get("__name__", "__main__") != "__main__"
     }
+    of_env: set[int] = set()
     if any(id(x) not in parts for x in found.values()):
-        code = spec.env, spec.policy, *spec.enrichments
-        parts |= set(map(id, references.reachable(*code, classes=True)))
-    return {place: x for place, x in found.items() if id(x) in parts}
+        parts |= set(map(id, references.used_by(spec.policy, *spec.enrichments)))
+        of_env = set(map(id, references.reachable(spec.env, classes=True))) - parts
+    weights = {place: x.state_dict() for place, x in found.items() if id(x) in of_env}
+    return {place: x for place, x in found.items() if id(x) in parts}, weights
 
 
 def _seal_registry(needed: object) -> dict[str, bytes]:

@@ -89,6 +89,7 @@ class Original:
             outside = (x for x in self._used if id(x) not in inside)
             self._pointers = [v for x in outside for v in variables(x) if _points(v[2], inside)]
         pointers = [(holder, key, copy.deepcopy(x, memo)) for holder, key, x in self._pointers]
+        self.generators.note_spaces(memo.values())
         networks = [memo.get(id(x), x) for x in self._networks]
         for network in networks:
             _prepare(network, self.spec.policy_device)

@@ -8,22 +8,24 @@ import os
 import random
 import secrets
 import sys
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import gymnasium as gym
 import numpy as np
 import torch
 
-from pipeline.policy.references import owned_by, users_scopes
+from pipeline.policy.references import attributes, owned_by, users_scopes
 
 _entropy = random.Random()
 os.register_at_fork(after_in_child=_entropy.seed)
 _GLOBAL = (torch.default_generator, random.seed.__self__, np.random.rand.__self__, _entropy)  # type: ignore[attr-defined]
-_ODD = 0x9E3779B9  # so its multiples are all different in 32 bits
+_KINDS = (random.Random, torch.Generator, np.random.Generator, np.random.RandomState)
 
 
 class _Controls(NamedTuple):
@@ -36,47 +38,61 @@ class Generators:
     def __init__(self, used: Iterable[Any], env: Any, device: torch.device) -> None:
         """`used` is all that the policy and the enrichers lead to."""
         #: By id.
-        self.held: dict[int, Any] = {}
-        self._controls = [] if device.type == "cpu" else [_of_accelerator(device)]
-        self._modules: set[str] = set()
-        registered = (each.entry_point for each in gym.registry.values())
-        self._hold(chain(_GLOBAL, used, owned_by(env, *registered)))
+        self.held: dict[int, Any] = {id(x): x for x in _GLOBAL}
+        #: Each with what sets its seed apart.
+        self._controls = [] if device.type == "cpu" else [(0, _of_accelerator(device))]
+        self._controls += [(i << 30, _controls_of(x)) for i, x in enumerate(_GLOBAL)]
+        self._spaces = WeakValueDictionary[int, Any]()
+        self._names, self._modules = Counter[str](), set[str]()
+        entries = gym.registry.values()
+        makers = (x for e in entries for x in (e.entry_point, e.vector_entry_point, e.kwargs))
+        self._hold([*used, *owned_by(env, *makers)])
         self.search_new_modules()
 
     def search_new_modules(self) -> None:
         if new := sys.modules.keys() - self._modules:
             self._modules |= new
-            self._hold(owned_by(*users_scopes(sorted(new))))
+            self._hold(list(owned_by(*users_scopes(sorted(new)))))
+
+    def note_spaces(self, things: Iterable[Any]) -> None:
+        self._spaces.update({id(x): x for x in things if issubclass(type(x), gym.Space)})
 
     def seed(self, seed: int) -> None:
-        """Each differently."""
-        for i, each in enumerate(self._controls):
-            each.seed((seed + i * _ODD) % 2**32)
+        for salt, each in self._controls:
+            each.seed(seed ^ salt)
+        for space in self._spaces.values():
+            space._np_random = None  # its next `sample` seeds it, as in `seedable_entropy`
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         """Runs a block on fresh seeds, and then puts the old states back."""
-        states = [(each, each.save()) for each in self._controls]
+        states = [(each, each.save()) for _, each in self._controls]
+        spaces = [(space, space._np_random) for space in self._spaces.values()]
         self.seed(seed)
         try:
             yield
         finally:
             for each, state in states:
                 each.restore(state)
+            for space, generator in spaces:
+                space._np_random = generator
 
-    def _hold(self, things: Iterable[Any]) -> None:
-        for x in things:
-            if id(x) not in self.held and (controls := _controls_of(x)):
-                self.held[id(x)] = x
-                self._controls.append(controls)
+    def _hold(self, things: list[Any]) -> None:
+        """Seeds go by name, as a spec's file may have generators that only some processes get."""
+        self.note_spaces(things)
+        new = {id(x): x for x in things if _can_seed(x) and id(x) not in self.held}
+        scopes = (x if type(x) is dict else attributes(x) for x in reversed(things) if new)
+        names = {id(x): key for scope in scopes for key, x in [*scope.items()] if type(key) is str}
+        for at, x in new.items():
+            self._names[name := names.get(at, "")] += 1
+            salt = zlib.crc32(ascii((name, self._names[name])).encode())
+            self._controls.append((salt, _controls_of(x)))
+        self.held |= new
 
 
 @contextmanager
 def seedable_entropy() -> Iterator[None]:
-    """In the block, a NumPy generator that is made without a seed takes one that follows ours.
-
-    That is also how a space seeds itself, at its first `sample`.
-    """
+    """In the block, a NumPy generator that is made without a seed takes one that follows ours."""
     vars(np.random.bit_generator)["randbits"] = _entropy.getrandbits
     try:
         yield
@@ -84,30 +100,25 @@ def seedable_entropy() -> Iterator[None]:
         vars(np.random.bit_generator)["randbits"] = secrets.randbits
 
 
-def _controls_of(x: Any) -> _Controls | None:
-    kind = type(x)
-    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+def _can_seed(x: Any) -> bool:
+    return issubclass(type(x), _KINDS) and not isinstance(x, random.SystemRandom)
+
+
+def _controls_of(x: Any) -> _Controls:
+    if isinstance(x, random.Random):
         return _Controls(x.seed, x.getstate, x.setstate)
-    if issubclass(kind, torch.Generator):
+    if isinstance(x, torch.Generator):
         return _Controls(x.manual_seed, x.get_state, x.set_state)
-    if issubclass(kind, (np.random.Generator, np.random.RandomState)):
-        bits = x._bit_generator
-        if issubclass(kind, np.random.RandomState) and type(bits) is np.random.MT19937:
-            return _Controls(x.seed, x.get_state, x.set_state)
-        return _of_attribute(bits, "state", lambda seed: type(bits)(seed).state)
-    if issubclass(kind, gym.Space):
-        return _of_attribute(x, "_np_random", lambda _: None)
-    return None
-
-
-def _of_attribute(holder: Any, name: str, fresh: Callable[[int], Any]) -> _Controls:
-    restore = partial(setattr, holder, name)
-    return _Controls(lambda seed: restore(fresh(seed)), partial(getattr, holder, name), restore)
+    bits = x._bit_generator
+    if isinstance(x, np.random.RandomState) and type(bits) is np.random.MT19937:
+        return _Controls(x.seed, x.get_state, x.set_state)
+    restore = bits.__setstate__  # which, unlike `state`, has what `spawn` draws on
+    return _Controls(
+        lambda seed: restore(type(bits)(seed).__getstate__()), bits.__getstate__, restore
+    )
 
 
 def _of_accelerator(device: torch.device) -> _Controls:
     module = torch.get_device_module(device)
-    save, restore = (
-        partial(f, device=device) for f in (module.get_rng_state, module.set_rng_state)
-    )
-    return _Controls(torch.manual_seed, save, restore)
+    restore = partial(module.set_rng_state, device=device)
+    return _Controls(torch.manual_seed, partial(module.get_rng_state, device), restore)

@@ -138,8 +138,7 @@ def _is_foreign(x: Any) -> bool:
     if type(x) is dict and "__builtins__" in x:
         return is_installed(x)
     if issubclass(type(x), type):
-        module = str(vars(x).get("__module__"))
-        return module != "__main__" and not users_scopes([module])
+        return not users_scopes([str(vars(x).get("__module__"))])
     return _is_beyond(x)
 
 
@@ -170,4 +169,5 @@ def attributes(x: Any) -> dict[str, Any]:
 def is_installed(scope: dict[str, Any]) -> bool:
     package = str(scope.get("__name__")).partition(".")[0]
     known = package == "pipeline" or package in sys.stdlib_module_names
-    return known or "-packages/" in str(scope.get("__file__"))
+    file = scope.get("__file__") or attributes(sys.modules.get(package)).get("__file__")
+    return known or (package != "__main__" and "-packages/" in str(file))

@@ -57,7 +57,7 @@ class Unsent:
             log.warning("The policy has no state_dict, so it stays as it was in the workers.")
         now = self._marks(policy, settings) if self._at_start else {}
         if changed := [name for name, x in now.items() if self._at_start.get(name, x) != x]:
-            self._at_start = {}
+            self._at_start = {k: x for k, x in self._at_start.items() if k not in changed}
             log.warning(
                 "%s has changed, but is not in the policy's state_dict, so workers still have its "
                 "first value. Make it a layer or a buffer of the policy, or send it as a "
@@ -93,14 +93,14 @@ def _mark(x: Any) -> object:
 
 
 def _in_use(roots: list[Named], methods: set[str], settings: Collection[str]) -> list[Named]:
-    read = {*methods, *["configure"] * bool(settings)}
-    written, known = {"training", *settings}, 0
+    methods, read = {*methods, *["configure"] * bool(settings)}, set[str]()
+    written, known = {"training", *settings}, -1
     while known < len(read):
-        known, found = len(read), _walk(roots, read, written)
+        known, found = len(read), _walk(roots, methods, read, written)
     return [(name, x) for name, x in found if written.isdisjoint(re.findall(r"\w+", name))]
 
 
-def _walk(roots: list[Named], read: set[str], written: set[str]) -> list[Named]:
+def _walk(roots: list[Named], methods: set[str], read: set[str], written: set[str]) -> list[Named]:
     """Adds to the names that are `read` and `written`, as it meets more code."""
     found, seen = list(roots), set()
     for name, x in found:
@@ -108,7 +108,7 @@ def _walk(roots: list[Named], read: set[str], written: set[str]) -> list[Named]:
             continue
         seen.add(id(x))
         if type(x) is not FunctionType:
-            found += _parts(name, x, read)
+            found += _parts(name, x, methods, read)
         elif not is_installed(x.__globals__):
             found += _variables(x, read, written)
     return found
@@ -130,7 +130,7 @@ def _variables(function: FunctionType, read: set[str], written: set[str]) -> lis
     return [(name, value) for _, name, value in named_by(function)] + enclosed
 
 
-def _parts(name: str, x: Any, read: set[str]) -> list[Named]:
+def _parts(name: str, x: Any, methods: set[str], read: set[str]) -> list[Named]:
     kind = type(x)
     if kind in (MethodType, partial, property, staticmethod, torch.Tensor, nn.Parameter):
         links = ("__self__", "__func__", "func", "args", "fget")
@@ -143,6 +143,8 @@ def _parts(name: str, x: Any, read: set[str]) -> list[Named]:
         return []
     scopes = [own, *map(vars, (x if issubclass(kind, type) else kind).__mro__)]
     parts = [(key, scope[key]) for scope in scopes for key in sorted(read & scope.keys())]
+    called = ((key, scope[key]) for scope in scopes for key in sorted(methods & scope.keys()))
+    parts += [(key, value) for key, value in called if callable(value)]
     if issubclass(kind, nn.Module):  # a library's layer reads its own, in code that is not followed
         parts += [*own["_modules"].items(), *own["_parameters"].items()]
         unkept = own["_non_persistent_buffers_set"] - read

@@ -79,6 +79,11 @@ class UserCode:
         """
         self._loaded = LoadedPolicy(self._original)
 
+    def reseed(self, seed: int) -> None:
+        """Call it once environments are built, and before `configure`, which may set seeds too."""
+        self.generators.search_new_modules()
+        self.generators.seed(seed)
+
     @contextmanager
     def aside(self) -> Iterator[None]:
         """After the block, the present copy is in use again, and as it was."""

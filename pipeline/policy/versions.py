@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -116,7 +116,7 @@ class LoadedPolicy:
         if state := state_of(self.policy):
             for layer, training in zip(self._modal_layers, snapshot.training, strict=False):
                 layer.train(True) if training else layer.eval()
-            self.policy.load_state_dict(_unflatten(snapshot.tensors, state))
+            self.policy.load_state_dict(_unflatten(self._loadable(snapshot, state), state))
             for layer in self._modal_layers:
                 layer.eval()
         elif len(snapshot.tensors):
@@ -127,6 +127,12 @@ class LoadedPolicy:
     @torch.inference_mode()
     def configure(self, settings: Settings) -> None:
         self.configured = configure(getattr(self.policy, "configure", None), settings)
+
+    def _loadable(self, snapshot: Snapshot, names: Iterable[str]) -> torch.Tensor:
+        """A user's own loader may keep and change what it is given, which later versions share."""
+        usual = getattr(type(self.policy), "load_state_dict", None) is nn.Module.load_state_dict
+        copied = usual and not any(name.endswith("_extra_state") for name in names)
+        return snapshot.tensors if copied else snapshot.tensors.clone()
 
 
 def configure(method: Callable[..., Any] | None, settings: Settings) -> set[str]:
@@ -197,4 +203,5 @@ def _modal_layers(policy: Any) -> list[nn.Module]:
 
 
 def _unwrapped(policy: Any) -> Any:
-    return local(getattr(owner(policy), "_orig_mod", owner(policy)))
+    inner = getattr(local(owner(policy)), "_orig_mod", None)  # where torch.compile keeps it
+    return local(owner(policy) if inner is None else inner)

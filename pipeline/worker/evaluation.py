@@ -33,16 +33,17 @@ def evaluate(
     """
     spec = code.spec
     with ExitStack() as stack:
-        (own,) = seeds(seed, Use.EVALUATING, job.worker)
-        stack.enter_context(code.generators.seeded(own))
+        stack.enter_context(code.generators.seeded(*seeds(seed, Use.EVALUATING, job.worker)))
         stack.enter_context(code.aside())
         code.start_afresh()
         count = min(job.episodes, spec.envs_per_worker)
         envs = stack.enter_context(open_envs(spec, count, code.pulse, render=bool(job.video)))
+        own, *rest = seeds(seed, Use.EVALUATING, job.worker, 0, n=2 + envs.width)
+        code.reseed(own)
         loaded = code.policy()
         envs.configure(code.settings)
         runner = Runner(envs, loaded, keep_extras=job.rows)
-        runner.reset(seed, Use.EVALUATING, (job.worker, 0))
+        runner.reset(rest)
         video: Columns = {}
         with filming(envs, job.video, video) as film:
             part, origin = _play(runner, envs, job, film, spec.frame_stack)

@@ -5,7 +5,6 @@ from time import perf_counter
 from pipeline.data.part import CUT, VALID, Part
 from pipeline.data.schema import DTYPE_NAMES, Columns
 from pipeline.policy.actor import RecurrentActor, actor_for
-from pipeline.policy.randomness import Use, seeds
 from pipeline.policy.versions import LoadedPolicy, Settings
 from pipeline.wire.messages import Layout
 from pipeline.worker.envs.base import Envs
@@ -24,11 +23,10 @@ class Runner:
         self._layouts: dict[int, Layout] = {}
         #: Seconds spent on the latest tape.
         self.acting = self.stepping = 0.0
-        loaded.generators.search_new_modules()  # building the environments may have imported some
 
-    def reset(self, seed: int, use: Use, key: tuple[int, ...]) -> None:
-        own, sampling, *env_seeds = seeds(seed, use, *key, n=2 + self._envs.width)
-        self._loaded.generators.seed(own)
+    def reset(self, seeds: list[int]) -> None:
+        """One seed for the actor, and one for each column."""
+        sampling, *env_seeds = seeds
         self._obs = self._envs.reset(env_seeds)
         self._actor.reset(sampling)
         self._stacks = Stacks(self._obs, self._frame_stack) if self._frame_stack else None

@@ -135,10 +135,12 @@ def test_mistakes_are_explained_and_leave_no_run(args, message, tmp_path):
 @pytest.mark.cold
 def test_an_environment_from_the_current_folder(tmp_path, run_python):
     (tmp_path / "mine.py").write_text(
-        "import gymnasium\ngymnasium.register('Mine-v0', 'tests.toys:Counter')\n"
+        "import gymnasium, os\ngymnasium.register('Mine-v0', 'tests.toys:Counter')\n"
+        "os.makedirs('assets', exist_ok=True)\nos.chdir('assets')\n"
     )
     args = ["-P", "-m", "pipeline", "train", "mine:Mine-v0", "--steps", "1e3", "--epochs", 1]
     assert "eval_return 5.0" in run_python(*args)
+    assert list(tmp_path.glob("runs/*/policy.pt"))
 
 
 @pytest.mark.filterwarnings("ignore:.*not in the possible render_modes")

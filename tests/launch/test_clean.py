@@ -136,6 +136,16 @@ def test_large_arrays_reach_workers_as_they_were_and_are_theirs_to_change(mapped
             assert next(pipe).tensors()["action"][:, 0].tolist() == [5, 6, 7]
 
 
+def test_a_file_that_a_worker_never_closed_is_whole(tmp_path):
+    def make():
+        sys.log = log = open(tmp_path / "log", "w")  # noqa: SIM115
+        return Counter(on_step=lambda _: log.write("."))
+
+    with pl.Pipeline(make, workers=1, envs_per_worker=1, prefetch=0) as pipe:
+        steps = next(pipe).steps
+    assert len((tmp_path / "log").read_text()) == steps
+
+
 def test_what_cannot_be_copied_is_explained():
     with pytest.raises(TypeError, match=r"copied to other processes.*lock"):
         pl.Pipeline(partial(Counter, on_step=threading.Lock()))

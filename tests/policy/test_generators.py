@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import pipeline as pl
+from pipeline.policy.generators import Generators
 from tests.helpers import digest
 from tests.toys import SMALL, Counter
 
@@ -32,6 +33,7 @@ class Noisy:
     def draw(self):
         numbers = [torch.rand((), generator=self.torch, dtype=torch.float64).item()]
         numbers += [self.space.sample(), self.imported(), np.random.default_rng().random()]
+        numbers.append(self.others[0].spawn(1)[0].random())
         return numbers + [each.random() for each in self.others]
 
     def enrich(self, chunk, policy):
@@ -58,6 +60,29 @@ def test_those_of_a_policy_and_an_enricher():
     assert digest(first) == digest(again)
     rows = [chunk.tensors() for chunk in first]
     assert all_different(torch.cat([x[k][0, 0].ravel() for x in rows for k in ("noise", "more")]))
+
+
+def test_a_seed_or_a_bound_that_configure_sets_holds_for_its_evaluation_only():
+    class Configured(Noisy):
+        def configure(self, seed):
+            self.torch.manual_seed(seed)
+            self.space.high[...] = 0
+
+    with pl.Pipeline(Counter, Configured(), prefetch=0, **SMALL) as pipe:
+        pipe.evaluate(episodes=1, into=(played := pl.ReplayBuffer(9)), seed=7)
+        assert next(pipe).tensors()["noise"][..., 1].all()
+    expected = torch.rand((), generator=torch.Generator().manual_seed(7), dtype=torch.float64)
+    assert played.all()["noise"][0, :2].tolist() == [expected, 0]
+
+
+def test_a_generator_that_only_some_processes_have_shifts_no_other():
+    def drawn(**more):
+        scope = {**more, "rng": np.random.default_rng()}
+        Generators([], scope, torch.device("cpu")).seed(0)
+        return scope["rng"].random()
+
+    with Generators([], None, torch.device("cpu")).seeded(0):
+        assert drawn() == drawn(of_learner=np.random.default_rng())
 
 
 def goals():

@@ -11,7 +11,7 @@ import pipeline as pl
 from pipeline.policy.unsent import Unsent
 from tests.toys import Counter, Stamp
 
-CONFIG, VISITS = {"noise": 0.1, "level": 1, "updates": 0}, SimpleNamespace(count=0)
+CONFIG, VISITS = {"noise": 0.1, "level": 1, "updates": 0}, SimpleNamespace(count=0, step=0)
 world = Stamp().requires_grad_(False)
 normalize, frozen, critic = pl.ObsNormalizer(1), Stamp().requires_grad_(False), Stamp()
 
@@ -100,7 +100,7 @@ def test_what_is_sent_or_is_the_learners_own_business_gets_none(caplog):
     def train(agent):
         agent.eval().net.weight.add_(1), critic.number.add_(1), agent.configure(2)
         agent.calls = agent.updates = agent.args.lr = agent.moments.count = CONFIG["updates"] = 7
-        VISITS.count = 7
+        VISITS.count = VISITS.step = 7
         agent.level, agent.extra, agent.scratch[0] = 7, 7, 7
 
     assert not warning(caplog, train, ["level"])

@@ -297,6 +297,24 @@ def test_expanded_weights_and_conjugate_views_follow_a_version():
     assert loaded.wide.tolist() == [2, 2] and [x.item() for x in loaded.views] == [-2j, -2]
 
 
+def test_a_policy_that_keeps_and_changes_what_it_loads_spoils_no_later_version():
+    class Keeping:
+        number = torch.zeros(1)
+
+        def state_dict(self):
+            return {"number": self.number}
+
+        def load_state_dict(self, state):
+            self.number = state["number"]
+
+        def __call__(self, obs):
+            return self.number.add_(1).long().expand(len(obs))
+
+    with pl.Pipeline(Counter, Keeping(), workers=1, horizon=2) as pipe:
+        pipe.evaluate(episodes=1)
+        assert next(pipe).tensors()["action"][:, 0].tolist() == [1, 2]
+
+
 def test_a_buffer_that_acting_replaces_is_shared_again_by_the_next_version():
     policy = Scaled()
     policy.net = nn.Module()
@@ -325,7 +343,7 @@ def test_an_imported_module_has_the_learners_arguments_and_networks(tmp_path, mo
         "import sys\nfrom tests.toys import Counter, Stamp\n"
         "net, extra = Stamp(), int(sys.argv[1])\n"
         "def act(obs): return net(obs) + extra\n"
-        "model = Stamp()\n"
+        "model = Stamp()\nmodel.unpicklable = (x for x in ())\n"
         "class Dream(Counter):\n"
         "    def step(self, action): return self.state, model.number, False, False, {}\n"
     )

@@ -237,6 +237,39 @@ def test_a_misspelt_info_key_gets_one_warning(run_python):
     assert said.splitlines() == ["No step's info has had 'probs' yet. Did you mean 'prob'?"] * 2
 
 
+@pytest.mark.parametrize(
+    ("wrap", "count"),
+    [(gym.Wrapper, 2), (lambda env: env, 1), (lambda env: SyncVectorEnv([lambda: env] * 2), 1)],
+    ids=["wrapped", "evaluated", "vector"],
+)
+def test_one_environment_cannot_stand_for_several(wrap, count):
+    make = partial(wrap, Counter())
+    with (
+        pl.Pipeline(make, workers=1, envs_per_worker=count) as pipe,
+        pytest.raises(pl.WorkerError, match="a new"),
+    ):
+        next(pipe), pipe.evaluate(episodes=1)
+
+
+@pytest.mark.parametrize("depth", [0, 1])
+def test_a_step_that_is_patched_onto_gymnasiums_own_wrappers_is_called(depth):
+    def make():
+        env = gym.make("CartPole-v1")
+        layer = env.env if depth else env
+        step = layer.step
+        layer.step = lambda action: (step(action)[0], -3, False, False, {})
+        return env
+
+    with pl.Pipeline(make, **ONE) as pipe:
+        assert next(pipe).tensors()["reward"].unique() == -3
+
+
+def test_an_lstms_layers_are_not_taken_for_as_many_environments():
+    policy = type("Layered", (Tally,), {"initial_state": lambda _, n: torch.zeros(2, n, 3)})()
+    with pl.Pipeline(Counter, policy, **ONE) as pipe, pytest.raises(pl.WorkerError, match="axis"):
+        next(pipe)
+
+
 def test_a_time_limit_can_be_changed_while_running():
     def make():
         env = gym.wrappers.TimeLimit(Counter(99), 3)

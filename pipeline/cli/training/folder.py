@@ -29,7 +29,7 @@ class Progress:
 
 class Folder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path.absolute()  # an environment may change the working directory
 
     @classmethod
     def fresh(cls, path: Path | None, env_id: str, algo: str) -> "Folder":

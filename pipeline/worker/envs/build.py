@@ -15,25 +15,33 @@ from pipeline.worker.envs.single import SingleEnvs
 from pipeline.worker.envs.vector import VectorEnvs
 
 log = logging.getLogger("pipeline")
+#: By id, the innermost environments that are open, for training or for an evaluation.
+_in_use: dict[int, Any] = {}
 
 
 @contextmanager
 def open_envs(spec: Spec, count: int, pulse: Pulse, render: bool = False) -> Iterator[Envs]:
     """`count` environments, or one vector env. Each is closed once, whatever happens."""
     envs: list[Any] = []
+    own: list[int] = []
     try:
         for i in range(count):
             with pulse.building(i):
                 env = _make(spec, render and i == 0)
-            if any(env is other for other in envs):
+            if _in_use.keys() & (cores := _cores(env)):
                 raise ValueError(
-                    "env returned the same environment twice. Build a new one in each call."
+                    "env returned an environment that is already in use, or a wrapper of it. "
+                    "Build a new one in each call, as in `lambda: gym.make(...)`."
                 )
             envs.append(env)
+            _in_use.update(cores)
+            own += cores
             if isinstance(env, gym.vector.VectorEnv):
                 break
         yield _adapter(envs[0])(envs, spec.info or {}, pulse)
     finally:
+        for key in own:
+            del _in_use[key]
         for i, env in enumerate(envs):
             _close(env, i, pulse)
 
@@ -44,6 +52,15 @@ def _make(spec: Spec, render: bool) -> Any:
     # Gymnasium's checker looks at the first step; the adapters check every one.
     options: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
     return gym.make(spec.env, disable_env_checker=True, **options)
+
+
+def _cores(env: Any) -> dict[int, Any]:
+    core = getattr(env, "unwrapped", env)
+    inside = core.envs if isinstance(core, gym.vector.SyncVectorEnv) else [core]
+    cores = {id(x): x for x in (getattr(each, "unwrapped", each) for each in inside)}
+    if len(cores) < len(inside):
+        raise ValueError("Each of a SyncVectorEnv's makers must build a new environment.")
+    return cores
 
 
 def _adapter(env: Any) -> type[SingleEnvs | VectorEnvs | AgentEnvs]:

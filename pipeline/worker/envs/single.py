@@ -33,7 +33,7 @@ class SingleEnvs(Envs):
                 )
         self.envs = [_without_checkers(env) for env in envs]
         # An outermost TimeLimit is a count and a comparison, which the loop does without a call.
-        limited = [type(env) is TimeLimit for env in self.envs]
+        limited = [_is_just(env, TimeLimit) for env in self.envs]
         self._steps = [
             (env.env if own else env).step for env, own in zip(self.envs, limited, strict=True)
         ]
@@ -129,11 +129,16 @@ class SingleEnvs(Envs):
 
 def _without_checkers(env: Any) -> Any:
     """Unhooks the wrappers that `gym.make` adds to catch what the loop here cannot get wrong."""
-    if type(env) in (OrderEnforcing, PassiveEnvChecker):
+    if _is_just(env, OrderEnforcing, PassiveEnvChecker):
         return _without_checkers(env.env)
     if isinstance(env, Wrapper) and "env" in vars(env):
         env.env = _without_checkers(env.env)
     return env
+
+
+def _is_just(env: Any, *kinds: type) -> bool:
+    """One of these wrappers, on which no method has been replaced."""
+    return type(env) in kinds and not any(map(callable, vars(env).values()))
 
 
 def _observation(result: Any) -> Any:
