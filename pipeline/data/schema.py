@@ -80,13 +80,13 @@ def assignable(leaf: Leaf) -> frozenset[object]:
     return frozenset(dtypes if leaf.shape else dtypes + numbers)
 
 
-def scalar(reward: Any) -> float:
-    """A reward that is any kind of number, or holds exactly one."""
-    if isinstance(reward, (float, int, np.floating, np.integer)):
-        return float(reward)
-    array = as_array(reward, ("reward",))
+def scalar(value: Any, name: str = "reward") -> float:
+    """A value that is any kind of number, or holds exactly one."""
+    if isinstance(value, (float, int, np.floating, np.integer, np.bool_)):
+        return float(value)
+    array = as_array(value, (name,))
     if array.size != 1:
-        raise ValueError(f"reward has shape {array.shape}, but must be one number.")
+        raise ValueError(f"{name} has shape {array.shape}, but must be one number.")
     return float(array.item())
 
 

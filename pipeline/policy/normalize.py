@@ -4,7 +4,8 @@ Only the learner calls `update`, so every process sees the same statistics at ea
 chunks and buffers keep the raw values.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Self
 
 import numpy as np
 import torch
@@ -23,10 +24,22 @@ class _Moments(nn.Module):
 
     def __init__(self, shape: int | Sequence[int], clip: float) -> None:
         super().__init__()
-        self.clip = clip
+        self.clip, self._dtype = clip, torch.get_default_dtype()
+        wide = torch.promote_types(self._dtype, torch.float32)
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("var", torch.ones(shape))
+        self.register_buffer("mean", torch.zeros(shape, dtype=wide))
+        self.register_buffer("var", torch.ones(shape, dtype=wide))
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Every cast comes here. In 16 bits the statistics would overflow, and stop moving."""
+
+        def wide(x: torch.Tensor) -> torch.Tensor:
+            cast = fn(x)
+            return x.to(cast.device, torch.float32) if cast.itemsize < 4 else cast
+
+        self._dtype = fn(self.mean.new_empty(0, dtype=self._dtype)).dtype
+        super()._apply(wide, recurse)
+        return self
 
     def _absorb(self, values: torch.Tensor) -> None:
         from pipeline.policy.moments import absorb
@@ -70,7 +83,8 @@ class ObsNormalizer(_Moments):
 
     def forward(self, obs: torch.Tensor) -> torch.Tensor:
         mean = self.mean
-        return self._scale(obs.to(mean.dtype) - mean)
+        scaled = self._scale(obs.to(mean.dtype) - mean)
+        return scaled.to(self._dtype) if self._dtype.itemsize < 4 else scaled
 
 
 class RewardScaler(_Moments):

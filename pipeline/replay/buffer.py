@@ -19,6 +19,7 @@ from pipeline.data.tensors import usable_device
 from pipeline.data.transfer import download
 from pipeline.replay import files
 from pipeline.replay.ahead import Ahead
+from pipeline.replay.breaks import Breaks
 from pipeline.replay.links import ROW
 from pipeline.replay.memory import Memory, SharedMemory, check_room
 from pipeline.replay.priorities import Prioritized
@@ -94,6 +95,7 @@ class ReplayBuffer:
         self._shards = self._store.shards
         self._ahead = None if priority else Ahead(self._store)  # priorities change between samples
         self._steps: Steps | None = None
+        self._breaks = Breaks() if n_step > 1 or window else None
         #: Ids and priorities that are on their way from a GPU.
         self._updates: list[Callable[[], list[Any]]] = []
 
@@ -115,6 +117,8 @@ class ReplayBuffer:
         for part in chunk.parts:
             store.admit(part.schema, part.frame_stack)
         for part, initial in zip(chunk.parts, priorities, strict=True):
+            if self._breaks:
+                self._breaks.note_part(part)
             worker = part.worker if chunk.worker is None else chunk.worker
             added.append(store.add(self._shards.place(worker, store.rng), part, initial))
         return join_ids(added)
@@ -135,7 +139,7 @@ class ReplayBuffer:
         It continues the last step if that had no flag set and its `next_obs` is this `obs`.
         """
         step = {"obs": obs, "action": action, "next_obs": next_obs, **extras}
-        outcome = scalar(reward), bool(terminated), bool(truncated)
+        outcome = scalar(reward), _flag(terminated, "terminated"), _flag(truncated, "truncated")
         return self._memory.alone(self._add_step, step, outcome)
 
     @locked
@@ -357,7 +361,7 @@ class ReplayBuffer:
         if self.shared or self._updates or self._steps is None:
             self._catch_up()
         self._stop_drawing_ahead()
-        self._steps = self._steps or Steps(self._store, step)
+        self._steps = self._steps or Steps(self._store, step, self._breaks)
         return self._steps.add(step, *outcome)
 
     def _prioritize(self, ids: Any, values: Any) -> None:
@@ -377,6 +381,11 @@ class ReplayBuffer:
                 "This buffer draws uniformly. Build it with priority=pl.Prioritized()."
             )
         return self.priority
+
+
+def _flag(value: Any, name: str) -> bool:
+    """A list that holds False is truthy."""
+    return value if type(value) is bool else bool(value is not None and scalar(value, name))
 
 
 def _attach[B: "ReplayBuffer"](cls: type[B], options: dict[str, Any]) -> B:

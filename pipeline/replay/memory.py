@@ -31,6 +31,7 @@ class Memory:
     def __init__(self) -> None:
         self._threads = threading.RLock()
         self._offset = 0
+        _all.add(self)
 
     def array(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         """Zeros."""
@@ -63,6 +64,10 @@ class Memory:
             )
         return holding(self._threads, call, *args)
 
+    def _after_fork(self) -> None:
+        """Another thread may have held the lock."""
+        self._threads = threading.RLock()
+
     def _map(self, size: int) -> mmap.mmap:
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
 
@@ -79,17 +84,19 @@ class SharedMemory(Memory):
     def __init__(self, name: str | None = None, path: str | None = None) -> None:
         if not psutil.LINUX:
             raise NotImplementedError("shared=True needs Linux.")
-        super().__init__()
         self._name = name or f"pipeline-replay-{secrets.token_hex(8)}"
         if path is None:
             self._fd = memfd.create(self._name)
         elif os.path.exists(path) and memfd.is_named(path, self._name):
             self._fd = os.open(path, os.O_RDWR)
         else:
-            raise FileNotFoundError("The process that sent this shared buffer no longer has it.")
+            raise FileNotFoundError(
+                "The process that pickled this shared buffer no longer has it. A pickle holds "
+                "only a handle: to keep the rows, use buffer.save."
+            )
         weakref.finalize(self, os.close, self._fd).atexit = False
         self._open_lock()
-        _shared.add(self)
+        super().__init__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedMemory, (self._name, f"/proc/{os.getpid()}/fd/{self._fd}")
@@ -105,9 +112,13 @@ class SharedMemory(Memory):
         finally:
             fcntl.flock(self._lock_fd, fcntl.LOCK_UN)
 
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._close_lock()
+        self._open_lock()
+
     def _open_lock(self) -> None:
         """Our own descriptor: a copy in a forked child would keep a dead parent's lock held."""
-        self._threads = threading.RLock()
         self._lock_fd = os.open(f"/proc/self/fd/{self._fd}", os.O_RDONLY)
         self._close_lock = weakref.finalize(self, os.close, self._lock_fd)
         self._close_lock.atexit = False
@@ -121,16 +132,26 @@ class SharedMemory(Memory):
         return pages
 
 
-_shared: "weakref.WeakSet[SharedMemory]" = weakref.WeakSet()
+_all: "weakref.WeakSet[Memory]" = weakref.WeakSet()
+_forks = 0
+
+
+def fork_number() -> int:
+    """It differs between the forks of one process."""
+    return _forks
+
+
+def _before_fork() -> None:
+    global _forks
+    _forks += 1
 
 
 def _after_fork() -> None:
-    for memory in _shared:
-        memory._close_lock()
-        memory._open_lock()
+    for memory in _all:
+        memory._after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
 def check_room(needed: int, free: int | None = None, where: str = "memory") -> None:

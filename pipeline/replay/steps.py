@@ -8,6 +8,7 @@ from pipeline.data.arrays import part_from_arrays
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID, Part
 from pipeline.data.schema import Columns, Schema, as_array, conform, differences
 from pipeline.data.tree import Path, flatten, rename, unflatten
+from pipeline.replay.breaks import Breaks
 from pipeline.replay.shards import named
 from pipeline.replay.store import PRIORITY, Store
 from pipeline.replay.tables import row_bytes
@@ -23,10 +24,10 @@ class Steps:
     only their `count`, and `flush_for`. A sample reads `reach` steps on from a drawn row.
     """
 
-    def __init__(self, store: Store, first: dict[str, Any]) -> None:
+    def __init__(self, store: Store, first: dict[str, Any], breaks: Breaks | None) -> None:
         schema = store.schema or _schema_of(first, store)
         store.admit(schema, None)
-        self._store, self._shard, self.count = store, 0, 0
+        self._store, self._breaks, self._shard, self.count = store, breaks, 0, 0
         fitting = _MOST_BYTES // sum(row_bytes(schema).values())
         # Other processes must see each step, and what a pool drops depends on how rows are grouped.
         prompt = store.memory.shared or store.shards.in_blocks
@@ -111,7 +112,10 @@ class Steps:
 
     def _append(self, values: Columns, reward: float, terminated: bool, truncated: bool) -> None:
         t = self.count
-        if self._expected != [values[path].tobytes() for path in self._frames]:
+        follows = self._expected == [values[path].tobytes() for path in self._frames]
+        if self._breaks and self._expected is not None:
+            self._breaks.note(not follows, 1)
+        if not follows:
             if t:
                 last = {path: x[t, 0].copy() for path, x in self._frames.items()}
                 self._finals.setdefault(t - 1, last)  # a call that Ctrl-C ended may have set it

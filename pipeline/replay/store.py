@@ -18,7 +18,7 @@ from pipeline.replay import links
 from pipeline.replay.device import DeviceTable, free_memory
 from pipeline.replay.form import Form
 from pipeline.replay.links import FRAME, FRAMES, ROW
-from pipeline.replay.memory import Memory, check_room
+from pipeline.replay.memory import Memory, check_room, fork_number
 from pipeline.replay.priorities import Prioritized, SumTree
 from pipeline.replay.shards import Rules, Shards, ids_at, ids_in, length, named
 from pipeline.replay.tables import HostTable, Names, Table, row_bytes
@@ -68,15 +68,15 @@ class Store:
 
     def refresh(self) -> None:
         """Catches up with other processes, and mends what a kill or an interrupt left half done."""
-        if self._form is not None:
-            if self.pid != os.getpid():  # each draws its own rows, and continues its own episodes
-                self._cells[_GUESTS] += 1
-                self.rng = np.random.default_rng([self.seed, self._cells[_GUESTS]])
-                self._open.clear()
-                self.pid = os.getpid()
-            if self.schema is None and self._cells[_FORM]:
-                form = msgspec.json.decode(self._form[: self._cells[_FORM]].tobytes(), type=Form)
-                self._allocate(form.schema(), form.frame_stack)
+        if self.pid != os.getpid():  # each draws its own rows, and continues its own episodes
+            self._cells[_GUESTS] += 1
+            guest = self._cells[_GUESTS] if self.memory.shared else fork_number()
+            self.rng = np.random.default_rng([self.seed, guest])
+            self._open.clear()
+            self.pid = os.getpid()
+        if self._form is not None and self.schema is None and self._cells[_FORM]:
+            form = msgspec.json.decode(self._form[: self._cells[_FORM]].tobytes(), type=Form)
+            self._allocate(form.schema(), form.frame_stack)
         if self._cells[_DIRTY]:
             self.rebuild()
 

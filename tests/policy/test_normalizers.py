@@ -41,6 +41,15 @@ def test_statistics_are_the_same_everywhere_and_rows_stay_raw():
     torch.testing.assert_close(rows["input"], (rows["obs"] - 6) / 26**0.5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_cast_to_16_bits_narrows_the_output_but_not_the_statistics(dtype):
+    obs, normalize = torch.tensor([[1.0, -301], [1, 301]]), pl.ObsNormalizer(2)
+    normalize.update(obs)
+    scaled = nn.Sequential(normalize).to(dtype).cpu()(obs)
+    assert (scaled.dtype, scaled.tolist()) == (dtype, [[0, -1], [0, 1]])
+    assert normalize.var.tolist() == [0, 301**2] and normalize.double()(obs).dtype == torch.float64
+
+
 def test_rewards_are_scaled_by_the_deviation_of_the_discounted_return():
     scaler, first = pl.RewardScaler(gamma=0.5), episode([4, 4])
     for chunk in (first, episode([4, 4], "terminated", 2, after=first), episode([4])):

@@ -249,3 +249,26 @@ def test_a_very_large_batch_of_odd_sized_rows_is_exact():
     buffer.add(pl.Chunk.from_arrays(obs=obs[:-1], next_obs=obs[1:], **same))
     batch = buffer.sample(9000)
     assert_same((batch["obs"], batch["next_obs"]), (obs[batch["id"], 0], obs[batch["id"] + 1, 0]))
+
+
+def test_a_steps_flag_is_read_inside_its_list():
+    buffer, step = pl.ReplayBuffer(9), {"obs": 0, "action": 0, "reward": 0, "next_obs": 0}
+    buffer.add_step(**step, terminated=[False], truncated=torch.ones(1))
+    for flags in ([False, False], {"agent": False}):
+        with pytest.raises((TypeError, ValueError), match="terminated"):
+            buffer.add_step(**step, terminated=flags, truncated=False)
+    rows = buffer.all()
+    assert (rows["terminated"].tolist(), rows["truncated"].tolist()) == ([False], [True])
+
+
+@pytest.mark.parametrize("mixed_up", [False, True])
+def test_rows_that_do_not_follow_one_another_get_a_warning(mixed_up, caplog):
+    obs = np.arange(900).reshape(3, 300)
+    obs, flags = obs if mixed_up else obs.T, np.zeros(obs.shape if mixed_up else obs.T.shape, bool)
+    rows = {"obs": obs, "next_obs": obs + 1, "action": obs, "reward": obs}
+    rows |= {"terminated": flags, "truncated": flags}
+    pl.ReplayBuffer(9, window=(1, 1)).add(pl.Chunk.from_arrays(**rows))
+    stepped = pl.ReplayBuffer(9, n_step=2)
+    for t in range(900):
+        stepped.add_step(**{name: x.T.flat[t] for name, x in rows.items()})
+    assert caplog.text.count("follows one environment") == 2 * mixed_up

@@ -2,6 +2,7 @@ import multiprocessing
 import pickle
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import numpy as np
@@ -71,3 +72,17 @@ def test_each_handle_sees_the_same_rows_and_draws_its_own():
     assert len(buffer) == 1000
     with pytest.raises(TypeError, match="shared=True"):
         pickle.dumps(pl.ReplayBuffer(1))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_each_fork_of_a_private_buffer_draws_its_own_rows_even_if_a_thread_had_the_lock():
+    buffer, fork = pl.ReplayBuffer(1000), multiprocessing.get_context("fork")
+    buffer.add(episode(range(1000)))
+    drawn, queue = [buffer.sample(32)["id"].tolist() for _ in range(5)], fork.SimpleQueue()
+    with ThreadPoolExecutor(1) as other:
+        other.submit(buffer._memory._threads.acquire).result()
+        for _ in range(2):
+            fork.Process(target=lambda: queue.put(buffer.sample(32)["id"].tolist())).start()
+            drawn.append(queue.get())
+        other.submit(buffer._memory._threads.release).result()
+    assert len(set(map(tuple, [*drawn, buffer.sample(32)["id"].tolist()]))) == 8
