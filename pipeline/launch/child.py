@@ -69,7 +69,8 @@ def _flush_files() -> None:
     for x in gc.get_objects():
         if issubclass(type(x), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
             with suppress(OSError, ValueError):
-                x.flush()
+                if os.path.isfile(x.fileno()):  # a pipe could block
+                    x.flush()
 
 
 def _die_with_supervisor(lifeline: int) -> None:

@@ -8,7 +8,7 @@ import warnings
 from dataclasses import dataclass, replace
 from pickle import PickleBuffer
 from types import CodeType, SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -18,8 +18,6 @@ from pipeline.data.spec import Spec, is_distributed, owner
 log = logging.getLogger("pipeline")
 
 _LARGE_BYTES = 2**20
-#: By module and variable.
-_ByPlace = dict[tuple[str, str], Any]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -65,7 +63,7 @@ class Parcel:
         from pipeline.policy.enrichers import GAE
 
         try:
-            sealed, arrays = _pickled((spec, *_imported_networks(spec)))
+            sealed, arrays = _pickled((spec, _imported_networks(spec)))
         except Exception as error:
             raise TypeError(
                 f"env, policy and enrich are copied to other processes, but this failed: {error}. "
@@ -98,15 +96,12 @@ class Parcel:
             device = "cpu" if location == "cpu" else self.device
             return torch.serialization.default_restore_location(storage, device)
 
-        file = io.BytesIO(self.sealed)
-        spec, networks, weights = torch.load(file, place, weights_only=False, buffers=self.arrays)
-        for (module, name), network in networks.items():
+        opened = torch.load(io.BytesIO(self.sealed), place, weights_only=False, buffers=self.arrays)
+        spec: Spec = opened[0]
+        for (module, name), network in opened[1].items():
             if module in sys.modules:
                 setattr(sys.modules[module], name, network)
-        for (module, name), state in weights.items():
-            if isinstance(network := getattr(sys.modules.get(module), name, None), torch.nn.Module):
-                network.load_state_dict(state)
-        return cast(Spec, spec)
+        return spec
 
 
 def _pickled(code: object) -> tuple[bytes, list[bytearray]]:
@@ -128,11 +123,10 @@ def _pickled(code: object) -> tuple[bytes, list[bytearray]]:
     return file.getvalue(), arrays
 
 
-def _imported_networks(spec: Spec) -> tuple[_ByPlace, _ByPlace]:
-    """Importing their modules again would make new ones.
+def _imported_networks(spec: Spec) -> dict[tuple[str, str], Any]:
+    """By module and name, those that the code names or that are parts of the policy.
 
-    First, those that are parts of the policy, or that it or an enricher names. Then only the
-    weights of those that the environment names, which stay on the device that it gives them.
+    Importing the module again would make new ones.
     """
     from torch.nn import Module
 
@@ -147,12 +141,20 @@ def _imported_networks(spec: Spec) -> tuple[_ByPlace, _ByPlace]:
         if id(x) in parts or issubclass(type(x), Module)
         if scope.get("__name__", "__main__") != "__main__"
     }
-    of_env: set[int] = set()
     if any(id(x) not in parts for x in found.values()):
-        parts |= set(map(id, references.used_by(spec.policy, *spec.enrichments)))
-        of_env = set(map(id, references.reachable(spec.env, classes=True))) - parts
-    weights = {place: x.state_dict() for place, x in found.items() if id(x) in of_env}
-    return {place: x for place, x in found.items() if id(x) in parts}, weights
+        code = spec.policy, *spec.enrichments
+        parts |= set(map(id, references.used_by(*code)))
+        others = set(map(id, references.reachable(spec.env, *code, classes=True))) - parts
+        parts |= {id(x) for x in found.values() if id(x) in others and _can_travel(x)}
+    return {place: x for place, x in found.items() if id(x) in parts}
+
+
+def _can_travel(network: Any) -> bool:
+    """One on a GPU would arrive on `policy_device`, where an environment may not expect it."""
+    try:
+        return all(x.is_cpu for x in network.parameters()) and bool(_pickled(network))
+    except Exception:  # as for TorchScript, which the import loads again
+        return False
 
 
 def _seal_registry(needed: object) -> dict[str, bytes]:

@@ -65,13 +65,20 @@ class Actor:
     def _checked(self, action: Any, extras: dict[str, Any]) -> tuple[Columns, Columns]:
         if self._extras is None:
             check_names(extras, "The policy", self._taken)
-            self._extras = leaves_of(
-                {p: _batch(x, p, self._width) for p, x in flatten(extras).items()}
-            )
+            self._extras = leaves_of({p: self._batch(x, p) for p, x in flatten(extras).items()})
         columns = {}
         if extras or self._extras:
             columns = _conform(extras, (), self._extras, "its first call")
         return _conform(action, ACTION, self._actions, self._owner), columns
+
+    def _batch(self, value: Any, path: Path) -> np.ndarray:
+        array = as_array(value, path)
+        if array.shape[:1] != (self._width,):
+            raise ValueError(
+                f"The policy's {show(path)} has shape {array.shape}, but its first axis must be "
+                f"the batch of {self._width}."
+            )
+        return array
 
 
 class _RandomActor(Actor):
@@ -103,11 +110,8 @@ class RecurrentActor(Actor):
     _stored = ("state", "next_state")
 
     def reset(self, seed: int) -> None:
-        initial = self._initial_state(self._width)
-        if self._width > 1 and any(x.shape[1:2] == (self._width,) for x in initial.values()):
-            self._initial_state(self._width + 1)  # an LSTM's is [layers, batch, ...]
-            initial = self._initial_state(self._width)
-        self._state = {path: array.copy() for path, array in initial.items()}
+        self._check_axes()
+        self._state = {path: array.copy() for path, array in self._initial_state().items()}
         self._states = leaves_of(self._state)
         self._leaves = [
             (path, rename(path, "next_state"), aligned_supply(x.shape, x.dtype))
@@ -135,24 +139,23 @@ class RecurrentActor(Actor):
     def forget(self, ended: np.ndarray) -> None:
         """Gives the environments in this mask the initial state."""
         if len(rows := ended.nonzero()[0]):
-            for path, initial in self._initial_state(self._width).items():
+            for path, initial in self._initial_state().items():
                 self._state[path][rows] = initial.take(rows, 0)
 
-    def _initial_state(self, n: int) -> Columns:
+    def _check_axes(self) -> None:
+        """An LSTM's state is [layers, batch, ...], and it may have as many layers as the batch."""
+        n = self._width
+        if n > 1 and any(x.shape[1:2] == (n,) for x in self._initial_state().values()):
+            with self._no_gradients:
+                larger = flatten(_as_tree(self._policy.initial_state(n + 1)), STATE)
+            if wrong := [path for path, x in larger.items() if np.shape(x)[:2] == (n, n + 1)]:
+                raise ValueError(f"The batch must be the first axis of {show(wrong[0])}.")
+
+    def _initial_state(self) -> Columns:
         with self._no_gradients:
-            self._initial = _as_tree(self._policy.initial_state(n))
+            self._initial = _as_tree(self._policy.initial_state(self._width))
         state = flatten(self._initial, STATE)
-        return {path: _batch(value, path, n) for path, value in state.items()}
-
-
-def _batch(value: Any, path: Path, n: int) -> np.ndarray:
-    array = as_array(value, path)
-    if array.shape[:1] != (n,):
-        raise ValueError(
-            f"The policy's {show(path)} has shape {array.shape}, but its first axis must be "
-            f"the batch of {n}."
-        )
-    return array
+        return {path: self._batch(value, path) for path, value in state.items()}
 
 
 def _conform(tree: Any, root: Path, schema: Schema, owner: str) -> Columns:

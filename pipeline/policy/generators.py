@@ -40,8 +40,9 @@ class Generators:
         #: By id.
         self.held: dict[int, Any] = {id(x): x for x in _GLOBAL}
         #: Each with what sets its seed apart.
-        self._controls = [] if device.type == "cpu" else [(0, _of_accelerator(device))]
-        self._controls += [(i << 30, _controls_of(x)) for i, x in enumerate(_GLOBAL)]
+        self._global = [] if device.type == "cpu" else [(0, _of_accelerator(device))]
+        self._global += [(i << 30, _controls_of(x)) for i, x in enumerate(_GLOBAL)]
+        self._own: list[tuple[int, _Controls]] = []
         self._spaces = WeakValueDictionary[int, Any]()
         self._names, self._modules = Counter[str](), set[str]()
         entries = gym.registry.values()
@@ -57,8 +58,13 @@ class Generators:
     def note_spaces(self, things: Iterable[Any]) -> None:
         self._spaces.update({id(x): x for x in things if issubclass(type(x), gym.Space)})
 
+    def seed_global(self, seed: int) -> None:
+        for salt, each in self._global:
+            each.seed(seed ^ salt)
+
     def seed(self, seed: int) -> None:
-        for salt, each in self._controls:
+        self.seed_global(seed)
+        for salt, each in self._own:
             each.seed(seed ^ salt)
         for space in self._spaces.values():
             space._np_random = None  # its next `sample` seeds it, as in `seedable_entropy`
@@ -66,7 +72,7 @@ class Generators:
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         """Runs a block on fresh seeds, and then puts the old states back."""
-        states = [(each, each.save()) for _, each in self._controls]
+        states = [(each, each.save()) for _, each in self._global + self._own]
         spaces = [(space, space._np_random) for space in self._spaces.values()]
         self.seed(seed)
         try:
@@ -86,7 +92,7 @@ class Generators:
         for at, x in new.items():
             self._names[name := names.get(at, "")] += 1
             salt = zlib.crc32(ascii((name, self._names[name])).encode())
-            self._controls.append((salt, _controls_of(x)))
+            self._own.append((salt, _controls_of(x)))
         self.held |= new
 
 
@@ -112,7 +118,7 @@ def _controls_of(x: Any) -> _Controls:
     bits = x._bit_generator
     if isinstance(x, np.random.RandomState) and type(bits) is np.random.MT19937:
         return _Controls(x.seed, x.get_state, x.set_state)
-    restore = bits.__setstate__  # which, unlike `state`, has what `spawn` draws on
+    restore = bits.__setstate__  # from NumPy 2, that has what `spawn` draws on too
     return _Controls(
         lambda seed: restore(type(bits)(seed).__getstate__()), bits.__getstate__, restore
     )

@@ -13,6 +13,7 @@ class Use(IntEnum):
     RESETTING = 3
     BUILDING = 4
     RANK = 5
+    CONFIGURING = 6
 
 
 def seeds(seed: int, use: Use, *key: int, n: int = 1) -> list[int]:

@@ -14,6 +14,7 @@ from pipeline.policy import context
 from pipeline.policy.copying import Original
 from pipeline.policy.generators import seedable_entropy
 from pipeline.policy.pulse import RESTARTS, Pulse
+from pipeline.policy.randomness import Use, seeds
 from pipeline.policy.versions import LoadedPolicy, Settings, Snapshot
 
 _PACKAGE = f"{Path(__file__).parents[1]}/"
@@ -79,10 +80,10 @@ class UserCode:
         """
         self._loaded = LoadedPolicy(self._original)
 
-    def reseed(self, seed: int) -> None:
-        """Call it once environments are built, and before `configure`, which may set seeds too."""
+    def reseed(self, seed: int, use: Use, key: tuple[int, ...]) -> None:
+        """Once environments are built, and before `configure` can seed a generator of its own."""
         self.generators.search_new_modules()
-        self.generators.seed(seed)
+        self.generators.seed(*seeds(seed, Use.CONFIGURING, use, *key))
 
     @contextmanager
     def aside(self) -> Iterator[None]:

@@ -38,12 +38,11 @@ def evaluate(
         code.start_afresh()
         count = min(job.episodes, spec.envs_per_worker)
         envs = stack.enter_context(open_envs(spec, count, code.pulse, render=bool(job.video)))
-        own, *rest = seeds(seed, Use.EVALUATING, job.worker, 0, n=2 + envs.width)
-        code.reseed(own)
+        code.reseed(seed, Use.EVALUATING, (job.worker, 0))
         loaded = code.policy()
         envs.configure(code.settings)
         runner = Runner(envs, loaded, keep_extras=job.rows)
-        runner.reset(rest)
+        runner.reset(seed, Use.EVALUATING, (job.worker, 0))
         video: Columns = {}
         with filming(envs, job.video, video) as film:
             part, origin = _play(runner, envs, job, film, spec.frame_stack)

@@ -5,6 +5,7 @@ from time import perf_counter
 from pipeline.data.part import CUT, VALID, Part
 from pipeline.data.schema import DTYPE_NAMES, Columns
 from pipeline.policy.actor import RecurrentActor, actor_for
+from pipeline.policy.randomness import Use, seeds
 from pipeline.policy.versions import LoadedPolicy, Settings
 from pipeline.wire.messages import Layout
 from pipeline.worker.envs.base import Envs
@@ -24,9 +25,9 @@ class Runner:
         #: Seconds spent on the latest tape.
         self.acting = self.stepping = 0.0
 
-    def reset(self, seeds: list[int]) -> None:
-        """One seed for the actor, and one for each column."""
-        sampling, *env_seeds = seeds
+    def reset(self, seed: int, use: Use, key: tuple[int, ...]) -> None:
+        own, sampling, *env_seeds = seeds(seed, use, *key, n=2 + self._envs.width)
+        self._loaded.generators.seed_global(own)
         self._obs = self._envs.reset(env_seeds)
         self._actor.reset(sampling)
         self._stacks = Stacks(self._obs, self._frame_stack) if self._frame_stack else None

@@ -126,16 +126,15 @@ class _Run:
             code.generators.seed(seeds(ticket.seed, Use.BUILDING, *key)[0])
             opening = open_envs(spec, spec.envs_per_worker, code.pulse)
             self._envs = self._closing.enter_context(opening)
-        if resetting := ticket.epoch != self._epoch:
-            own, *rest = seeds(ticket.seed, Use.ACTING, *key, n=2 + self._envs.width)
-            code.reseed(own)
+        if ticket.epoch != self._epoch:
+            code.reseed(ticket.seed, Use.ACTING, key)
         loaded = code.policy()
         self._envs.configure(code.settings)
         self._settings = code.settings
         if self._epoch is None:
             self._runner = Runner(self._envs, loaded)
-        if resetting:
-            self._runner.reset(rest)
+        if ticket.epoch != self._epoch:
+            self._runner.reset(ticket.seed, Use.ACTING, key)
             self._epoch, self._incarnation, self._sequence = ticket.epoch, new_token(), 0
         return loaded
 

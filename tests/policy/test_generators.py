@@ -13,7 +13,7 @@ import torch
 import pipeline as pl
 from pipeline.policy.generators import Generators
 from tests.helpers import digest
-from tests.toys import SMALL, Counter
+from tests.toys import SMALL, Counter, Sampler
 
 UNIT = gym.spaces.Box(0, 1, (), np.float64)
 
@@ -73,6 +73,16 @@ def test_a_seed_or_a_bound_that_configure_sets_holds_for_its_evaluation_only():
         assert next(pipe).tensors()["noise"][..., 1].all()
     expected = torch.rand((), generator=torch.Generator().manual_seed(7), dtype=torch.float64)
     assert played.all()["noise"][0, :2].tolist() == [expected, 0]
+
+
+def test_a_configure_that_seeds_a_global_generator_does_not_make_workers_alike():
+    class Levelled(Sampler):
+        def configure(self, level):
+            np.random.seed(level), random.seed(level)
+
+    with pl.Pipeline("CartPole-v1", Levelled(), **SMALL) as pipe:
+        pipe.publish(level=3)
+        assert all_different(next(pipe.rollouts()).tensors()["noise"])
 
 
 def test_a_generator_that_only_some_processes_have_shifts_no_other():

@@ -343,9 +343,9 @@ def test_an_imported_module_has_the_learners_arguments_and_networks(tmp_path, mo
         "import sys\nfrom tests.toys import Counter, Stamp\n"
         "net, extra = Stamp(), int(sys.argv[1])\n"
         "def act(obs): return net(obs) + extra\n"
-        "model = Stamp()\nmodel.unpicklable = (x for x in ())\n"
+        "model, frozen = Stamp(), Stamp(1)\nfrozen.unpicklable = (x for x in ())\n"
         "class Dream(Counter):\n"
-        "    def step(self, action): return self.state, model.number, False, False, {}\n"
+        "    def step(self, _): return self.state, model.number * frozen.number, 0, 0, {}\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("sys.argv", ["train.py", "100"])

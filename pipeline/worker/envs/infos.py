@@ -1,6 +1,7 @@
 """The entries of each step's `info` that become columns."""
 
 import logging
+import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
@@ -64,5 +65,6 @@ class Infos:
         others = sorted(map(str, self._seen - self._defaults.keys()))
         for key in self._defaults.keys() - self._seen:
             for near in get_close_matches(key, others, 1, _ALIKE):
-                log.warning("No step's info has had %r yet. Did you mean %r?", key, near)
+                if re.sub(r"\d+", "", key) != re.sub(r"\d+", "", near):  # as in room_1 and room_2
+                    log.warning("No step's info has had %r yet. Did you mean %r?", key, near)
         self._seen = None
