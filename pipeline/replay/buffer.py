@@ -312,7 +312,7 @@ class ReplayBuffer:
     # Helpers
 
     def _catch_up(self, patient: bool = False) -> None:
-        if self.shared and self._store.pid != os.getpid():
+        if self.shared and self._store.pid != self._memory.pid:
             self._steps = None  # that episode is another process's
         self._store.refresh()
         if self._steps and not (patient and self._steps.can_wait(self._view.n_step - 1)):

@@ -31,6 +31,8 @@ class Memory:
     def __init__(self) -> None:
         self._threads = threading.RLock()
         self._offset = 0
+        #: This process's, without a system call at every use.
+        self.pid = os.getpid()
         _all.add(self)
 
     def array(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -66,7 +68,7 @@ class Memory:
 
     def _after_fork(self) -> None:
         """Another thread may have held the lock."""
-        self._threads = threading.RLock()
+        self._threads, self.pid = threading.RLock(), os.getpid()
 
     def _map(self, size: int) -> mmap.mmap:
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)

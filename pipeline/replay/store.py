@@ -1,6 +1,5 @@
 """A buffer's transitions: their ids, links, frames, bulk columns and priorities, kept in step."""
 
-import os
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
@@ -50,7 +49,7 @@ class Store:
         self.capacity, self.device, self.priority, self.memory = capacity, device, priority, memory
         self._reserved, self.seed, self.rng = reserved, seed, np.random.default_rng(seed)
         #: The process that this handle belongs to.
-        self.pid = os.getpid()
+        self.pid = memory.pid
         self.counters = memory.array((_COUNTERS,), np.int64)
         self._cells = memoryview(self.counters)
         self._form = memory.array((_FORM_BYTES,), np.uint8) if memory.shared else None
@@ -68,12 +67,12 @@ class Store:
 
     def refresh(self) -> None:
         """Catches up with other processes, and mends what a kill or an interrupt left half done."""
-        if self.pid != os.getpid():  # each draws its own rows, and continues its own episodes
+        if self.pid != self.memory.pid:  # each draws its own rows, and continues its own episodes
             self._cells[_GUESTS] += 1
             guest = self._cells[_GUESTS] if self.memory.shared else fork_number()
             self.rng = np.random.default_rng([self.seed, guest])
             self._open.clear()
-            self.pid = os.getpid()
+            self.pid = self.memory.pid
         if self._form is not None and self.schema is None and self._cells[_FORM]:
             form = msgspec.json.decode(self._form[: self._cells[_FORM]].tobytes(), type=Form)
             self._allocate(form.schema(), form.frame_stack)
