@@ -82,7 +82,7 @@ def assignable(leaf: Leaf) -> frozenset[object]:
 
 def scalar(value: Any, name: str = "reward") -> float:
     """A value that is any kind of number, or holds exactly one."""
-    if isinstance(value, (float, int, np.floating, np.integer, np.bool_)):
+    if isinstance(value, (float, int, np.floating, np.integer)):
         return float(value)
     array = as_array(value, (name,))
     if array.size != 1:

@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from pipeline.data.spec import Spec, is_distributed, owner
+from pipeline.data.spec import Spec, is_distributed
 
 log = logging.getLogger("pipeline")
 
@@ -60,10 +60,11 @@ class Parcel:
     def seal(cls, spec: Spec) -> "Parcel":
         import torch
 
+        from pipeline.launch.imported import Imported
         from pipeline.policy.enrichers import GAE
 
         try:
-            sealed, arrays = _pickled((spec, _imported_networks(spec)))
+            sealed, arrays = _pickled((spec, Imported.find(spec, _can_pickle)))
         except Exception as error:
             raise TypeError(
                 f"env, policy and enrich are copied to other processes, but this failed: {error}. "
@@ -98,9 +99,7 @@ class Parcel:
 
         opened = torch.load(io.BytesIO(self.sealed), place, weights_only=False, buffers=self.arrays)
         spec: Spec = opened[0]
-        for (module, name), network in opened[1].items():
-            if module in sys.modules:
-                setattr(sys.modules[module], name, network)
+        opened[1].install()
         return spec
 
 
@@ -123,37 +122,10 @@ def _pickled(code: object) -> tuple[bytes, list[bytearray]]:
     return file.getvalue(), arrays
 
 
-def _imported_networks(spec: Spec) -> dict[tuple[str, str], Any]:
-    """By module and name, those that the code names or that are parts of the policy.
-
-    Importing the module again would make new ones.
-    """
-    from torch.nn import Module
-
-    from pipeline.policy import references
-
-    policies = references.networks_in([owner(spec.policy)])
-    parts = {id(x) for net in policies for x in (*net.modules(), *net.parameters(), *net.buffers())}
-    found = {
-        (scope["__name__"], name): x
-        for scope in references.users_scopes(list(sys.modules))
-        for name, x in list(scope.items())
-        if id(x) in parts or issubclass(type(x), Module)
-        if scope.get("__name__", "__main__") != "__main__"
-    }
-    if any(id(x) not in parts for x in found.values()):
-        code = spec.policy, *spec.enrichments
-        parts |= set(map(id, references.used_by(*code)))
-        others = set(map(id, references.reachable(spec.env, *code, classes=True))) - parts
-        parts |= {id(x) for x in found.values() if id(x) in others and _can_travel(x)}
-    return {place: x for place, x in found.items() if id(x) in parts}
-
-
-def _can_travel(network: Any) -> bool:
-    """One on a GPU would arrive on `policy_device`, where an environment may not expect it."""
+def _can_pickle(x: object) -> bool:
     try:
-        return all(x.is_cpu for x in network.parameters()) and bool(_pickled(network))
-    except Exception:  # as for TorchScript, which the import loads again
+        return bool(_pickled(x))
+    except Exception:  # as for TorchScript
         return False
 
 

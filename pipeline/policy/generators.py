@@ -118,10 +118,12 @@ def _controls_of(x: Any) -> _Controls:
     bits = x._bit_generator
     if isinstance(x, np.random.RandomState) and type(bits) is np.random.MT19937:
         return _Controls(x.seed, x.get_state, x.set_state)
-    restore = bits.__setstate__  # from NumPy 2, that has what `spawn` draws on too
-    return _Controls(
-        lambda seed: restore(type(bits)(seed).__getstate__()), bits.__getstate__, restore
-    )
+
+    def restore(saved: tuple[Any, Any]) -> None:
+        bits.__init__(saved[0] or 0)  # nothing else sets the sequence that `spawn` draws on
+        bits.state = saved[1]
+
+    return _Controls(bits.__init__, lambda: (bits.seed_seq, bits.state), restore)
 
 
 def _of_accelerator(device: torch.device) -> _Controls:

@@ -34,8 +34,8 @@ class _Moments(nn.Module):
         """Every cast comes here. In 16 bits the statistics would overflow, and stop moving."""
 
         def wide(x: torch.Tensor) -> torch.Tensor:
-            cast = fn(x)
-            return x.to(cast.device, torch.float32) if cast.itemsize < 4 else cast
+            cast, statistic = fn(x), x is self.mean or x is self.var
+            return x.to(cast.device, torch.float32) if statistic and cast.itemsize < 4 else cast
 
         self._dtype = fn(self.mean.new_empty(0, dtype=self._dtype)).dtype
         super()._apply(wide, recurse)

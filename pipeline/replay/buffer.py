@@ -385,7 +385,7 @@ class ReplayBuffer:
 
 def _flag(value: Any, name: str) -> bool:
     """A list that holds False is truthy."""
-    return value if type(value) is bool else bool(value is not None and scalar(value, name))
+    return bool(scalar(value, name) if isinstance(value, (list, tuple, dict)) else value)
 
 
 def _attach[B: "ReplayBuffer"](cls: type[B], options: dict[str, Any]) -> B:

@@ -33,6 +33,8 @@ class Memory:
         self._offset = 0
         #: This process's, without a system call at every use.
         self.pid = os.getpid()
+        #: It differs between the forks of one process.
+        self.forks = 0
         _all.add(self)
 
     def array(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -135,17 +137,11 @@ class SharedMemory(Memory):
 
 
 _all: "weakref.WeakSet[Memory]" = weakref.WeakSet()
-_forks = 0
-
-
-def fork_number() -> int:
-    """It differs between the forks of one process."""
-    return _forks
 
 
 def _before_fork() -> None:
-    global _forks
-    _forks += 1
+    for memory in list(_all):
+        memory.forks += 1
 
 
 def _after_fork() -> None:

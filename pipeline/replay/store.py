@@ -17,7 +17,7 @@ from pipeline.replay import links
 from pipeline.replay.device import DeviceTable, free_memory
 from pipeline.replay.form import Form
 from pipeline.replay.links import FRAME, FRAMES, ROW
-from pipeline.replay.memory import Memory, check_room, fork_number
+from pipeline.replay.memory import Memory, check_room
 from pipeline.replay.priorities import Prioritized, SumTree
 from pipeline.replay.shards import Rules, Shards, ids_at, ids_in, length, named
 from pipeline.replay.tables import HostTable, Names, Table, row_bytes
@@ -67,11 +67,12 @@ class Store:
 
     def refresh(self) -> None:
         """Catches up with other processes, and mends what a kill or an interrupt left half done."""
-        if self.pid != self.memory.pid:  # each draws its own rows, and continues its own episodes
-            self._cells[_GUESTS] += 1
-            guest = self._cells[_GUESTS] if self.memory.shared else fork_number()
+        if self.pid != self.memory.pid:  # each draws its own rows
+            guest = self.memory.forks
+            if self.memory.shared:
+                guest = self._cells[_GUESTS] = self._cells[_GUESTS] + 1
+                self._open.clear()  # those episodes are another process's
             self.rng = np.random.default_rng([self.seed, guest])
-            self._open.clear()
             self.pid = self.memory.pid
         if self._form is not None and self.schema is None and self._cells[_FORM]:
             form = msgspec.json.decode(self._form[: self._cells[_FORM]].tobytes(), type=Form)

@@ -45,8 +45,10 @@ def test_statistics_are_the_same_everywhere_and_rows_stay_raw():
 def test_a_cast_to_16_bits_narrows_the_output_but_not_the_statistics(dtype):
     obs, normalize = torch.tensor([[1.0, -301], [1, 301]]), pl.ObsNormalizer(2)
     normalize.update(obs)
+    normalize.register_buffer("mask", torch.ones(2, dtype=torch.bool))
     scaled = nn.Sequential(normalize).to(dtype).cpu()(obs)
     assert (scaled.dtype, scaled.tolist()) == (dtype, [[0, -1], [0, 1]])
+    assert normalize.mask.dtype == torch.bool
     assert normalize.var.tolist() == [0, 301**2] and normalize.double()(obs).dtype == torch.float64
 
 

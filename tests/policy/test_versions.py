@@ -344,8 +344,10 @@ def test_an_imported_module_has_the_learners_arguments_and_networks(tmp_path, mo
         "net, extra = Stamp(), int(sys.argv[1])\n"
         "def act(obs): return net(obs) + extra\n"
         "model, frozen = Stamp(), Stamp(1)\nfrozen.unpicklable = (x for x in ())\n"
+        "(number,) = model.parameters()\n"
         "class Dream(Counter):\n"
-        "    def step(self, _): return self.state, model.number * frozen.number, 0, 0, {}\n"
+        "    def step(self, _):\n"
+        "        return self.state, model.number * number / frozen.number, 0, 0, {}\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("sys.argv", ["train.py", "100"])
@@ -354,7 +356,7 @@ def test_an_imported_module_has_the_learners_arguments_and_networks(tmp_path, mo
     nn.init.constant_(experiment.model.number, 9)
     with pl.Pipeline(experiment.Dream, experiment.act, workers=1) as pipe:
         rows = next(pipe).tensors()
-        assert rows["action"].unique() == 107 and rows["reward"].unique() == 9
+        assert rows["action"].unique() == 107 and rows["reward"].unique() == 81
 
     def through_module(chunk, policy):
         return {"seen": chunk.tensors()["reward"] * experiment.net.number}
