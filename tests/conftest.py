@@ -15,13 +15,14 @@ from tests.helpers import OFFLINE, ROOT
 pytest.register_assert_rewrite("tests.replay.model")
 
 
-#: These start first, so that the run does not end with one core on a long test.
-_LONG = ["test_ray", "test_network", "test_model", "test_schedules", "test_docs", "test_scripts"]
+#: The run must not end with one core on a long test. And while one test compiles the replay
+#: kernels, the others that start should be ones that need none, or each would compile them too.
+_FIRST = ["test_ray", "test_network", "the_model[cpu]", "test_schedules", "ppo_learns"]
+_FIRST += ["tests/policy", "test_docs", "test_scripts"]
 
 
 def pytest_collection_modifyitems(items):
-    ranks = {name: rank for rank, name in enumerate(_LONG)}
-    items.sort(key=lambda item: ranks.get(item.path.stem, len(_LONG)))
+    items.sort(key=lambda item: [name not in item.nodeid for name in _FIRST])
 
 
 def pytest_runtest_setup(item):

@@ -38,7 +38,8 @@ def test_no_exit_leaves_anything_behind(ending, python):
         print(file=learner.stdin, flush=True)
     else:
         os.killpg(learner.pid, getattr(signal, ending))
-    eventually(lambda: learner.poll() is not None and not any(map(alive, children)), 5)
+    eventually(lambda: not any(map(alive, children)), 5)
+    learner.wait(60)  # unloading torch takes Python seconds more
     assert not folder.exists()
     new = set(os.listdir("/dev/shm")) - shared  # another test's go when it ends, but ours could not
     eventually(lambda: new.isdisjoint(os.listdir("/dev/shm")), 120)

@@ -2,6 +2,7 @@
 
 import ctypes
 import select
+import signal
 import subprocess
 import sys
 
@@ -16,6 +17,7 @@ class Env(Counter):
 
     def step(self, action):
         if pl.context().worker == 1 and self.total == 4:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # which would end the sleep
             ctypes.PyDLL(None).sleep(1000)
         return super().step(action)
 
