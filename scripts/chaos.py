@@ -130,7 +130,8 @@ def main() -> None:
         tormentor.start()
         deadline = time.monotonic() + args.seconds
         try:
-            while time.monotonic() < deadline:
+            # On a busy machine, a short run goes on until it has had ten signals.
+            while time.monotonic() < deadline or (dealt.total() < 10 and tormentor.is_alive()):
                 audit.check(pipe.next(timeout=60), pipe.spec.workers)
                 policy.number += 1
                 pipe.publish(policy)
