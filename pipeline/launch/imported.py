@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from pipeline.data.spec import Spec, owner
 from pipeline.policy import references
@@ -29,14 +29,13 @@ class Imported(NamedTuple):
             if id(x) in parts or issubclass(type(x), nn.Module)
             if scope.get("__name__", "__main__") != "__main__"
         }
-        own = {place: x for place, x in found.items() if id(x) in parts}
-        if len(own) == len(found):
-            return cls(own, {})
-        code, others = (spec.policy, *spec.enrichments), _Placed()
+        if all(id(x) in parts for x in found.values()):
+            return cls(found, {})
+        code, own, others = (spec.policy, *spec.enrichments), _Placed(), _Placed()
         used = set(map(id, references.used_by(*code)))
         named = set(map(id, references.reachable(spec.env, *code, classes=True)))
         for place, x in found.items():
-            if id(x) in used or place in own:
+            if id(x) in parts or id(x) in used:
                 own[place] = x
             # One on a GPU would arrive on `policy_device`, where an environment may not expect it.
             elif id(x) in named and all(p.is_cpu for p in x.parameters()) and can_pickle(x):
@@ -48,7 +47,7 @@ class Imported(NamedTuple):
         for (module, name), sent in (self.own | self.others).items():
             made: Any = getattr(sys.modules.get(module), name, None)
             kept = (module, name) in self.others and type(made) is type(sent)
-            if kept and _shapes(made) == _shapes(sent):
+            if kept and _kinds(made) == _kinds(sent):
                 made.load_state_dict(sent.state_dict())
                 for layer, theirs in zip(made.modules(), sent.modules(), strict=False):
                     layer.training = theirs.training
@@ -60,5 +59,7 @@ def _parts(network: nn.Module) -> set[int]:
     return set(map(id, (*network.modules(), *network.parameters(), *network.buffers())))
 
 
-def _shapes(network: nn.Module) -> dict[str, Any]:
-    return {name: getattr(x, "shape", ()) for name, x in network.state_dict().items()}
+def _kinds(network: nn.Module) -> dict[str, Any]:
+    """Unlike `describe_weights`, it allows extra state that is no tensor."""
+    state = network.state_dict().items()
+    return {name: (x.dtype, x.shape) if isinstance(x, Tensor) else None for name, x in state}

@@ -366,6 +366,18 @@ def test_an_imported_module_has_the_learners_arguments_and_networks(tmp_path, mo
         assert next(pipe).tensors()["seen"].unique() == 8
 
 
+def test_an_environments_network_that_was_cast_after_its_import_stays_so(tmp_path, monkeypatch):
+    (tmp_path / "world.py").write_text(
+        "from tests.toys import Counter, Stamp\nmodel = Stamp()\n"
+        "def make(): return Counter(size=model.number.itemsize)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    world = importlib.import_module("world")
+    world.model.double()
+    with pl.Pipeline(world.make, workers=1) as pipe:
+        assert next(pipe).tensors()["obs"].shape[-1] == 8
+
+
 @pytest.mark.parametrize("kind", ["function", "object", "module"])
 def test_a_network_outside_the_state_dict_is_in_eval_mode_and_cannot_be_published(kind):
     agent = SimpleNamespace(nets=[nn.Sequential(nn.Dropout(1), Stamp())])
