@@ -79,7 +79,14 @@ def _search(
         if id(x) not in seen and not skipped(x):
             seen[id(x)] = x
             yield x
-            queue += [y for y in inside(x) if gc.is_tracked(y) or type(y) is torch.Generator]
+            queue += [y for y in inside(x) if gc.is_tracked(y) or _hides_generator(y)]
+
+
+def _hides_generator(x: Any) -> bool:
+    """The garbage collector tracks none of torch's, nor a table that holds nothing it tracks."""
+    if type(x) in (tuple, dict) and len(x) <= _MOST_ENTRIES:
+        return torch.Generator in map(type, gc.get_referents(x))
+    return type(x) is torch.Generator
 
 
 def _in_use_by(x: Any) -> list[Any]:

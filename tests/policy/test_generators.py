@@ -1,6 +1,7 @@
 """Generators that user code holds, or makes without a seed, follow the run's seed."""
 
 import copy
+import gc
 import random
 import sys
 from random import random as uniform
@@ -93,6 +94,13 @@ def test_a_generator_that_only_some_processes_have_shifts_no_other():
 
     with Generators([], None, torch.device("cpu")).seeded(0):
         assert drawn() == drawn(of_learner=np.random.default_rng())
+
+
+def test_generators_in_a_tuple_that_the_garbage_collector_has_stopped_tracking():
+    scope = {"pair": (torch.Generator(), torch.Generator())}
+    gc.collect()
+    with Generators([], scope, torch.device("cpu")).seeded(0):
+        assert all_different(torch.stack([torch.rand(3, generator=x) for x in scope["pair"]]))
 
 
 def goals():
