@@ -5,6 +5,8 @@ import logging
 import marshal
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pickle import PickleBuffer
 from types import CodeType, SimpleNamespace
@@ -64,7 +66,8 @@ class Parcel:
         from pipeline.policy.enrichers import GAE
 
         try:
-            sealed, arrays = _pickled((spec, Imported.find(spec, _can_pickle)))
+            with _script_by_value():
+                sealed, arrays = _pickled((spec, Imported.find(spec, _can_pickle)))
         except Exception as error:
             raise TypeError(
                 f"env, policy and enrich are copied to other processes, but this failed: {error}. "
@@ -72,7 +75,8 @@ class Parcel:
                 "policy's first call."
             ) from error
         dtype = str(torch.get_default_dtype()).removeprefix("torch.")
-        registry, limits = _seal_registry(spec.env), (spec.max_restarts, spec.step_timeout)
+        with _script_by_value():
+            registry, limits = _seal_registry(spec.env), (spec.max_restarts, spec.step_timeout)
         uses_gae = any(isinstance(each, GAE) for each in spec.enrichments)
         code, device = (sealed, arrays, registry), spec.policy_device
         return cls(*code, sys.path, sys.argv, dtype, device, spec.terms(), *limits, uses_gae)
@@ -103,6 +107,20 @@ class Parcel:
         return spec
 
 
+@contextmanager
+def _script_by_value() -> Iterator[None]:
+    """Under `multiprocessing` the script has another name, which cloudpickle takes for a module."""
+    script = sys.modules["__main__"]
+    if script.__name__ in ("__main__", *cloudpickle.list_registry_pickle_by_value()):
+        yield
+        return
+    cloudpickle.register_pickle_by_value(script)
+    try:
+        yield
+    finally:
+        cloudpickle.unregister_pickle_by_value(script)
+
+
 def _pickled(code: object) -> tuple[bytes, list[bytearray]]:
     """By `torch.save`, with copies of the large arrays apart."""
     import torch
@@ -123,21 +141,31 @@ def _pickled(code: object) -> tuple[bytes, list[bytearray]]:
 
 
 def _can_pickle(x: object) -> bool:
+    """It skips tensors and arrays, which would take the time."""
+    from torch import Tensor
+
+    class Pickler(_Pickler):
+        def persistent_id(self, obj: Any) -> int | None:
+            return 0 if issubclass(type(obj), (Tensor, np.ndarray)) else None
+
     try:
-        return bool(_pickled(x))
+        Pickler(io.BytesIO()).dump(x)
     except Exception:  # as for TorchScript
         return False
+    return True
 
 
 def _seal_registry(needed: object) -> dict[str, bytes]:
     import gymnasium as gym
     from gymnasium.envs.registration import load_env_creator
 
+    from pipeline.launch.imported import SCRIPT
+
     sealed = {}
     for name, entry in gym.registry.items():
         try:
             for field in ("entry_point", "vector_entry_point"):
-                if str(getattr(entry, field)).startswith("__main__:"):
+                if str(getattr(entry, field)).partition(":")[0] in SCRIPT:
                     entry = replace(entry, **{field: load_env_creator(getattr(entry, field))})  # type: ignore[arg-type]
             _Pickler(file := io.BytesIO()).dump(entry)
             sealed[name] = file.getvalue()

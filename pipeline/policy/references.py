@@ -104,6 +104,7 @@ def variables(x: Any) -> Iterator[Variable]:
     """Those that `assign` can change."""
     if type(x) is FunctionType:
         yield from named_by(x)
+        yield from _read_from_modules(x)
         yield from ((cell, "cell_contents", value) for _, cell, value in enclosed_by(x))
         for name in ("__defaults__", "__kwdefaults__", "__dict__"):
             yield x, name, getattr(x, name)
@@ -126,6 +127,21 @@ def named_by(function: FunctionType) -> Iterator[Variable]:
         loads = (name for op, name in instructions(function.__code__) if op == "LOAD_GLOBAL")
         for name in dict.fromkeys(loads):
             yield function.__globals__, name, function.__globals__.get(name)
+
+
+def _read_from_modules(function: FunctionType) -> Iterator[Variable]:
+    """Such as `models.world`, if `models` is one of the user's."""
+    code = [] if is_installed(function.__globals__) else instructions(function.__code__)
+    read = dict.fromkeys(name for op, name in code if op in ("LOAD_ATTR", "IMPORT_FROM"))
+    things = [value for _, _, value in (*named_by(function), *enclosed_by(function))]
+    things += [sys.modules.get(name) for op, name in code if op == "IMPORT_NAME"]
+    seen = set()
+    for x in things:  # grows, as a package leads to its modules
+        if type(x) is ModuleType and x not in seen and not is_installed(scope := vars(x)):
+            seen.add(x)
+            for name in filter(scope.__contains__, read):
+                things.append(scope[name])
+                yield scope, name, scope[name]
 
 
 def enclosed_by(function: FunctionType) -> Iterator[tuple[str, CellType, Any]]:

@@ -33,7 +33,8 @@ class Memory:
         self._offset = 0
         #: This process's, without a system call at every use.
         self.pid = os.getpid()
-        #: It differs between the forks of one process.
+        #: Which fork of which fork this process is, and how many it has made.
+        self.lineage: tuple[int, ...] = ()
         self.forks = 0
         _all.add(self)
 
@@ -71,6 +72,7 @@ class Memory:
     def _after_fork(self) -> None:
         """Another thread may have held the lock."""
         self._threads, self.pid = threading.RLock(), os.getpid()
+        self.lineage += (self.forks,)
 
     def _map(self, size: int) -> mmap.mmap:
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)

@@ -23,7 +23,7 @@ from pipeline.replay.shards import Rules, Shards, ids_at, ids_in, length, named
 from pipeline.replay.tables import HostTable, Names, Table, row_bytes
 
 #: Counters after the stock's: whether a change is half done, the length of the shared `Form`, and
-#: how many other processes have used the store.
+#: how many unpickled handles have used the store.
 _DIRTY, _FORM, _GUESTS, _COUNTERS = range(FRAMES + 1, FRAMES + 5)
 _FORM_BYTES = 2**20
 _MAX_FRAMES = 2**31 - 2
@@ -47,8 +47,8 @@ class Store:
         seed: int,
     ) -> None:
         self.capacity, self.device, self.priority, self.memory = capacity, device, priority, memory
-        self._reserved, self.seed, self.rng = reserved, seed, np.random.default_rng(seed)
-        #: The process that this handle belongs to.
+        self._reserved, self.rng = reserved, np.random.default_rng(seed)
+        #: The process that this handle belongs to. It is 0 in one that has just been unpickled.
         self.pid = memory.pid
         self.counters = memory.array((_COUNTERS,), np.int64)
         self._cells = memoryview(self.counters)
@@ -68,17 +68,24 @@ class Store:
     def refresh(self) -> None:
         """Catches up with other processes, and mends what a kill or an interrupt left half done."""
         if self.pid != self.memory.pid:  # each draws its own rows
-            guest = self.memory.forks
-            if self.memory.shared:
+            guest = 0
+            if not self.pid:
                 guest = self._cells[_GUESTS] = self._cells[_GUESTS] + 1
+            if self.memory.shared:
                 self._open.clear()  # those episodes are another process's
-            self.rng = np.random.default_rng([self.seed, guest])
+            sequence = np.random.SeedSequence(self.seed, spawn_key=(guest, *self.memory.lineage))
+            self.rng = np.random.default_rng(sequence)
             self.pid = self.memory.pid
         if self._form is not None and self.schema is None and self._cells[_FORM]:
             form = msgspec.json.decode(self._form[: self._cells[_FORM]].tobytes(), type=Form)
             self._allocate(form.schema(), form.frame_stack)
         if self._cells[_DIRTY]:
             self.rebuild()
+
+    @property
+    def seed(self) -> int:
+        """For another process's draws. It follows this one's, also through a save and a load."""
+        return int(self.rng.bit_generator.state["state"]["state"])
 
     @property
     def nbytes(self) -> int:

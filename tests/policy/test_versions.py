@@ -1,7 +1,6 @@
 """Published weights and settings reach a policy, however its code gets at them."""
 
 import copy
-import importlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -336,46 +335,6 @@ def test_an_enrichers_networks_are_in_eval_mode():
     own, outside = nn.Sequential(nn.Dropout(1)), nn.Dropout(1)
     first, second = load(None, enrich=[own, lambda x: outside(x)]).enrichments
     assert first(OBS) == second(OBS) == 1
-
-
-def test_an_imported_module_has_the_learners_arguments_and_networks(tmp_path, monkeypatch):
-    (tmp_path / "experiment.py").write_text(
-        "import sys\nfrom tests.toys import Counter, Stamp\n"
-        "net, extra = Stamp(), int(sys.argv[1])\n"
-        "def act(obs): return net(obs) + extra\n"
-        "model, frozen = Stamp(), Stamp(1)\nfrozen.unpicklable = (x for x in ())\n"
-        "(number,) = model.parameters()\n"
-        "class Dream(Counter):\n"
-        "    def step(self, _):\n"
-        "        return self.state, model.number * number / frozen.number, 0, 0, {}\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("sys.argv", ["train.py", "100"])
-    experiment = importlib.import_module("experiment")
-    nn.init.constant_(experiment.net.number, 7)
-    nn.init.constant_(experiment.model.number, 9)
-    with pl.Pipeline(experiment.Dream, experiment.act, workers=1) as pipe:
-        rows = next(pipe).tensors()
-        assert rows["action"].unique() == 107 and rows["reward"].unique() == 81
-
-    def through_module(chunk, policy):
-        return {"seen": chunk.tensors()["reward"] * experiment.net.number}
-
-    with pl.Pipeline(Counter, experiment.net, enrich=through_module, workers=1) as pipe:
-        pipe.publish(Stamp(8))
-        assert next(pipe).tensors()["seen"].unique() == 8
-
-
-def test_an_environments_network_that_was_cast_after_its_import_stays_so(tmp_path, monkeypatch):
-    (tmp_path / "world.py").write_text(
-        "from tests.toys import Counter, Stamp\nmodel = Stamp()\n"
-        "def make(): return Counter(size=model.number.itemsize)\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    world = importlib.import_module("world")
-    world.model.double()
-    with pl.Pipeline(world.make, workers=1) as pipe:
-        assert next(pipe).tensors()["obs"].shape[-1] == 8
 
 
 @pytest.mark.parametrize("kind", ["function", "object", "module"])

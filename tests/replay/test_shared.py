@@ -86,3 +86,25 @@ def test_each_fork_of_a_private_buffer_draws_its_own_rows_even_if_a_thread_had_t
             drawn.append(queue.get())
         other.submit(buffer._memory._threads.release).result()
     assert len(set(map(tuple, [*drawn, buffer.sample(32)["id"].tolist()]))) == 8
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("shared", [False, True])
+def test_forks_of_forks_of_loaded_buffers_draw_their_own_rows_repeatably(shared, tmp_path):
+    fork = multiprocessing.get_context("fork")
+    queue = fork.SimpleQueue()
+
+    def twice(call):
+        for _ in range(2):
+            (process := fork.Process(target=call)).start()
+            process.join()
+
+    def drawn(seed):
+        (saved := pl.ReplayBuffer(1000, seed=seed)).add(episode(range(1000)))
+        saved.sample(32)  # so that forks find the kernels loaded
+        saved.save(tmp_path / "saved")
+        buffer = pl.ReplayBuffer.load(tmp_path / "saved", shared=shared)
+        twice(lambda: twice(lambda: queue.put(tuple(buffer.sample(32)["id"].tolist()))))
+        return [queue.get() for _ in range(4)]
+
+    assert drawn(1) == drawn(1) and len({*drawn(1), *drawn(2)}) == 8
