@@ -2,7 +2,6 @@
 
 import math
 import os
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from pipeline.data.schema import Columns, as_array, check_names, differences, le
 from pipeline.data.spec import MAX_FRAME_STACK
 from pipeline.data.tree import flatten, rename, show
 
+_PIECE_BYTES = 2**19
 _SCALARS = {REWARD: np.float32, TERMINATED: np.bool_, TRUNCATED: np.bool_, VALID: np.bool_}
 
 
@@ -25,47 +25,57 @@ def part_from_arrays(
     obs, next_obs, columns = _sorted_out(given)
     cut, frames, finals = columns[TERMINATED] | columns[TRUNCATED], {}, {}
     for path, later in next_obs.items():
-        frames[path] = empty((len(cut) + 1, *later.shape[1:]), later.dtype)
-        frames[path][:-1], frames[path][-1] = obs[path], later[-1]
-        _mark_changes(later[:-1], frames[path][1:-1], cut[:-1])
-    for path, later in next_obs.items():
-        finals[path] = later.reshape(cut.size, *later.shape[2:]).compress(cut.ravel(), axis=0)
-    part = Part(columns, frames, cut, finals, key=os.urandom(8))
+        _mark_changes(later[:-1], obs[path][1:], cut[:-1])
     if frame_stack is not None:
-        part = _unstacked(part, next_obs, whole("frame_stack", frame_stack, 1, MAX_FRAME_STACK))
+        frame_stack = whole("frame_stack", frame_stack, 1, MAX_FRAME_STACK)
+        _check_stacks(obs, next_obs, cut, columns[VALID], frame_stack)
+    history = (frame_stack or 1) - 1
+    for path, seen in obs.items():
+        newest, later = (x[:, :, -1] if frame_stack else x for x in (seen, next_obs[path]))
+        frames[path] = own = empty((history + len(cut) + 1, *later.shape[1:]), later.dtype)
+        own[history:-1], own[-1], finals[path] = newest, later[-1], later[cut]
+        if history:
+            own[:history] = seen[0, :, :-1].swapaxes(0, 1)
+    part = Part(columns, frames, cut, finals, frame_stack, key=os.urandom(8))
     if after is not None:
-        form = part.cut.shape[1], part.schema, part.frame_stack
-        if form != (after.cut.shape[1], after.schema, after.frame_stack):
-            raise ValueError("`after` has other columns or environments, so it is not continued.")
+        _check_continues(part, after)
         part.follows, part.restarted = after.key, np.zeros(cut.shape[1], np.bool_)
-        for path in frames:
-            _mark_changes(frames[path][0], after.last_obs(path), part.restarted)
+        for path, seen in obs.items():
+            _mark_changes(seen[0], after.last_obs(path), part.restarted)
     return part
 
 
-def _unstacked(stacked: Part, next_obs: Columns, depth: int) -> Part:
-    """The same rows with each frame once, if their stacks can be put together again from that."""
-    frames, finals, wrong = {}, {}, np.zeros_like(stacked.cut)
-    for path, stacks in stacked.frames.items():
+def _check_stacks(
+    obs: Columns, next_obs: Columns, cut: np.ndarray, valid: np.ndarray, depth: int
+) -> None:
+    """Refuses those that could not be put together again from each one's newest frame."""
+    wrong, starts = np.zeros_like(cut), np.zeros_like(cut)
+    starts[1:] = (cut | ~valid)[:-1] & valid[1:]
+    for path, stacks in obs.items():
         if stacks.shape[2:3] != (depth,):
-            shape = next_obs[path].shape
+            shape = stacks.shape
             raise ValueError(f"{show(path)} has shape {shape}, but must start [T, E, {depth}].")
-        frames[path] = np.concatenate([stacks[0, :, :-1].swapaxes(0, 1), stacks[:, :, -1]])
-        frames[path] = np.ascontiguousarray(frames[path])
-        finals[path] = stacked.finals[path][:, -1].copy()
-    part = replace(stacked, frames=frames, finals=finals, frame_stack=depth)
-    for path, later in next_obs.items():
-        part.read_obs(path, again := empty(later.shape, later.dtype))
-        _mark_changes(again, stacked.frames[path][:-1], wrong)
-        part.read_next_obs(path, again)
-        _mark_changes(again, later, wrong)
-    if len(rows := np.argwhere(wrong & part.columns[VALID])):
+        _mark_changes(next_obs[path][:, :, :-1], stacks[:, :, 1:], wrong)
+        first, uneven = stacks[starts], wrong[starts]
+        _mark_changes(first[:, :-1], first[:, 1:], uneven)
+        wrong[starts] = uneven
+    if len(rows := np.argwhere(wrong & valid)):
         raise ValueError(
             f"The stacks of row {rows[0].tolist()} are not like FrameStackObservation's: next_obs "
             "must be obs moved on by one frame, and an episode must start with its first frame "
             "repeated. Only a chunk's first step may start with any stack."
         )
-    return part
+
+
+def _check_continues(part: Part, after: Part) -> None:
+    if (width := part.cut.shape[1]) != after.cut.shape[1]:
+        raise ValueError(
+            f"`after` has {after.cut.shape[1]} environments, but these arrays have {width}. Keep "
+            "them all, and pass valid= with False for those that have finished."
+        )
+    if (part.schema, part.frame_stack) != (after.schema, after.frame_stack):
+        why = differences(part.schema, after.schema, "`after`") or "frame_stack differs"
+        raise ValueError(f"`after` has other columns, so it is not continued: {why}.")
 
 
 def _sorted_out(given: dict[str, Any]) -> tuple[Columns, Columns, Columns]:
@@ -74,7 +84,10 @@ def _sorted_out(given: dict[str, Any]) -> tuple[Columns, Columns, Columns]:
     leaves = flatten(given)
     shape = as_array(leaves.get(REWARD, ()), REWARD).shape[:2]
     if len(shape) < 2 or 0 in shape:
-        raise ValueError("reward must be an array of shape [T, E]: steps by environments.")
+        raise ValueError(
+            "reward must be an array of shape [T, E]: steps by environments. For flat data, pass "
+            "each column as x[:, None]."
+        )
     obs, next_obs, columns = {}, {}, {}
     for path, leaf in leaves.items():
         array, dtype = as_array(leaf, path), _SCALARS.get(path)
@@ -83,21 +96,28 @@ def _sorted_out(given: dict[str, Any]) -> tuple[Columns, Columns, Columns]:
         if path[0] == "obs":
             obs[path] = array
         elif path[0] == "next_obs":
-            next_obs[rename(path, "obs")] = np.ascontiguousarray(array)
+            next_obs[rename(path, "obs")] = array
         else:
             columns[path] = array.reshape(shape).astype(dtype, "C") if dtype else array.copy()
     if VALID not in columns:
         columns[VALID] = np.ones(shape, np.bool_)
     if leaves_of(next_obs) != leaves_of(obs):
-        different = differences(leaves_of(next_obs), leaves_of(obs), "obs")
-        raise ValueError(f"next_obs must be like obs. In next_obs, {different}.")
+        found, expected = (
+            {rename(p, "next_obs"): x for p, x in leaves_of(each).items()}
+            for each in (next_obs, obs)
+        )
+        raise ValueError(f"next_obs must be like obs: {differences(found, expected, 'obs')}.")
     return obs, {path: next_obs[path] for path in obs}, columns
 
 
 def _mark_changes(a: np.ndarray, b: np.ndarray, marks: np.ndarray) -> None:
-    """Marks the rows that differ in any bit, so that NaN equals NaN. All are contiguous."""
+    """Marks the rows that differ in any bit, so that NaN equals NaN. `marks` is contiguous."""
     word = np.uint32 if a.itemsize >= 4 else np.uint8
-    _compare(np.frombuffer(a, word), np.frombuffer(b, word), marks.ravel())
+    rows = max(1, len(a) * _PIECE_BYTES // max(1, a.nbytes))  # as a view may need copying
+    for start in range(0, len(a), rows):
+        piece = slice(start, start + rows)
+        ours, theirs = np.ascontiguousarray(a[piece]), np.ascontiguousarray(b[piece])
+        _compare(np.frombuffer(ours, word), np.frombuffer(theirs, word), marks[piece].ravel())
 
 
 @kernel

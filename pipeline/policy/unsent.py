@@ -7,11 +7,11 @@ also changes is its own scratch space, and is left out. This only ever leads to 
 import logging
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
-from types import FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,8 @@ _ACTING = ("__call__", "forward", "initial_state")
 _ENRICHING = ("value", "q_values", "scale_reward")
 _STEPPING = ("__init__", "reset", "step", "observation", "action", "reward")
 _SENDING = ("state_dict", "get_extra_state")
+#: Constants of torch's layers that make no difference in eval mode.
+_TRAINING = ("p", "dropout", "momentum", "inplace")
 _ARRAYS = (np.ndarray, np.memmap)
 #: It looks at no more of a container's entries, of an array's elements, and of things in all.
 _ENTRIES, _ELEMENTS, _THINGS = 2**8, 2**14, 2**15
@@ -48,13 +50,17 @@ class Unsent:
         self._spec, self._calls = spec, {False: 0, True: 0}
         self._at_start = self._marks(spec.policy, ())
 
-    def check(self, policy: Any, settings: Collection[str], evaluating: bool = False) -> None:
-        """Call it with every policy published or evaluated. It looks at the 1st, 2nd, 4th, ..."""
-        calls = self._calls[evaluating] = self._calls[evaluating] + 1
-        if calls.bit_count() > 1:
-            return
-        if calls == 1 and not (evaluating or settings or hasattr(owner(policy), "state_dict")):
-            log.warning("The policy has no state_dict, so it stays as it was in the workers.")
+    def check(
+        self, policies: Sequence[Any], settings: Collection[str], evaluating: bool = False
+    ) -> None:
+        """Call it whenever some are published or evaluated. It looks the 1st, 2nd, 4th ... time."""
+        calls = self._calls[evaluating] = self._calls[evaluating] + bool(policies)
+        for policy in policies if calls.bit_count() == 1 else ():
+            if calls == 1 and not (evaluating or settings or hasattr(owner(policy), "state_dict")):
+                log.warning("The policy has no state_dict, so it stays as it was in the workers.")
+            self._compare(policy, settings)
+
+    def _compare(self, policy: Any, settings: Collection[str]) -> None:
         now = self._marks(policy, settings) if self._at_start else {}
         if changed := [name for name, x in now.items() if self._at_start.get(name, x) != x]:
             self._at_start = {k: x for k, x in self._at_start.items() if k not in changed}
@@ -66,7 +72,7 @@ class Unsent:
             )
 
     def _marks(self, policy: Any, settings: Collection[str]) -> dict[str, Any]:
-        """What stands for each number, string and array in use, by the way to it."""
+        """What stands for each number, string, array and function in use, by the way to it."""
         spec, policy = self._spec, local(policy)
         if type(spec.policy) is MethodType:
             policy = MethodType(spec.policy.__func__, owner(policy))
@@ -85,6 +91,8 @@ class Unsent:
 def _mark(x: Any) -> object:
     if x is None or issubclass(type(x), (int, float, str, np.number)):
         return (x if x == x else "NaN",)
+    if type(x) is BuiltinFunctionType or (type(x) is FunctionType and is_installed(x.__globals__)):
+        return x.__name__ != "forward" and not x.__name__.startswith("_") and (x.__qualname__,)
     if not (type(x) in _ARRAYS or (is_plain_tensor(x) and x.is_leaf)):
         return None
     while math.prod(x.shape) > _ELEMENTS:
@@ -147,6 +155,8 @@ def _parts(name: str, x: Any, methods: set[str], read: set[str]) -> list[Named]:
     parts += [(key, value) for key, value in called if callable(value)]
     if issubclass(kind, nn.Module):  # a library's layer reads its own, in code that is not followed
         parts += [*own["_modules"].items(), *own["_parameters"].items()]
+        constants = [key for key in getattr(kind, "__constants__", ()) if key not in _TRAINING]
+        parts += [(key, own[key]) for key in constants if key in own]
         unkept = own["_non_persistent_buffers_set"] - read
         parts += [each for each in own["_buffers"].items() if each[0] not in unkept]
     return [(f"{name}.{key}", value) for key, value in parts]

@@ -1,12 +1,14 @@
 """A policy's weights and settings: snapshotted by the learner, loaded by workers and enrichers."""
 
-import copy
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from types import GeneratorType
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from torch import nn
@@ -48,7 +50,7 @@ class Snapshotter:
 
     def __init__(self, spec: Spec) -> None:
         self._policy, self._method = _unwrapped(spec.policy), _method(spec.policy)
-        self._has_modes = bool(_modal_layers(self._policy))
+        self._has_modes, self._layers = bool(_modal_layers(self._policy)), _layers(self._policy)
         self._described = describe_weights(self._policy)
         self._kinds = {name: (x.dtype, x.shape) for name, x in state_of(self._policy).items()}
 
@@ -65,6 +67,11 @@ class Snapshotter:
             raise _other_code(f"method {_method(policy)}", self._method)
         policy, expected = _unwrapped(policy), type(self._policy).__name__
         stateless = not hasattr(policy, "state_dict")
+        if type(policy) in (dict, OrderedDict, GeneratorType, map, nn.ModuleList):
+            raise TypeError(
+                f"This {type(policy).__name__} is not a policy. Give the {expected} itself or, to "
+                "evaluate several, a list of them."
+            )
         if (stateless and policy is not self._policy) or (
             version < 0 and type(policy).__name__ != expected
         ):
@@ -78,6 +85,9 @@ class Snapshotter:
         if {name: (x.dtype, x.shape) for name, x in state.items()} != self._kinds:
             different = differences(describe_weights(policy), self._described, "the run's policy")
             raise ValueError(f"These weights do not fit: {different}.")
+        if version < 0 and not self._layers.items() <= (layers := _layers(policy)).items():
+            name = next(name for name, kind in self._layers.items() if layers.get(name) != kind)
+            raise _other_code(f"{layers.get(name)}, at {name},", self._layers[name])
         return self._snapshot(version, policy, state, settings)
 
     def _snapshot(self, version: int, policy: Any, state: Any, settings: Settings) -> Snapshot:
@@ -139,7 +149,7 @@ def configure(method: Callable[..., Any] | None, settings: Settings) -> set[str]
     """Returns the names of the settings that it passed."""
     taken = taken_by(method, settings) if method and settings else {}
     if method and taken:
-        method(**copy.deepcopy(taken))
+        method(**msgspec.msgpack.decode(msgspec.msgpack.encode(taken)))  # a quick deep copy
     return set(taken)
 
 
@@ -186,6 +196,15 @@ def _other_code(given: str, own: str) -> TypeError:
 
 def _method(policy: Any) -> str:
     return str(policy.__name__) if inspect.ismethod(policy) else "forward"
+
+
+def _layers(policy: Any) -> dict[str, str]:
+    """What each is. Only in a `Sequential` is one more of them sure to matter."""
+    named = policy.named_modules(prefix="policy") if isinstance(policy, nn.Module) else ()
+    return {
+        name: f"Sequential of {len(x)}" if isinstance(x, nn.Sequential) else type(x).__name__
+        for name, x in named
+    }
 
 
 def _modal_layers(policy: Any) -> list[nn.Module]:

@@ -192,7 +192,7 @@ class Stream:
         self._session.check_open()
         if policy is None and not settings:
             policy = self.spec.policy
-        self._feed.snapshot = self._snapshot(self._feed.snapshot.version + 1, policy, settings)
+        (self._feed.snapshot,) = self._snapshots([policy], settings, evaluating=False)
         return self._feed.snapshot.version
 
     def reset(self, seed: int | None = None) -> None:
@@ -244,7 +244,7 @@ class Stream:
         many = isinstance(policy, (list, tuple))
         policies = list(policy) if many else [policy]
         films = video_paths(Path(video), len(policies), many) if video is not None else []
-        snapshots = [self._snapshot(next(self._evaluated_versions), p, settings) for p in policies]
+        snapshots = self._snapshots(policies, settings, evaluating=True)
         (seed,) = seeds(self._session.seed, Use.EVALUATING, next(self._evaluations))
         evaluation = Evaluation(self._session, snapshots, episodes, seed, into is not None, films)
         started, results = time.perf_counter(), []
@@ -258,18 +258,25 @@ class Stream:
                 results.append(self._feed.stats(tally))
         return results if many else results[0]
 
-    def _snapshot(self, version: int, policy: Any, settings: dict[str, Any]) -> Snapshot:
+    def _snapshots(
+        self, policies: list[Any], settings: dict[str, Any], evaluating: bool
+    ) -> list[Snapshot]:
+        """None stands for the published weights."""
         latest = self._feed.snapshot
         merged = latest.settings
         if settings:
             plain = {k: codec.plain(x, f"The setting {k}", 1) for k, x in settings.items()}
             merged = merged | plain
-            codec.encode(Weights(MAX_SEED, version, merged))  # refuses now what could not be sent
-        if policy is None:
-            return replace(latest, version=version, settings=merged)
-        snapshot = self._snapshotter.take(version, policy, merged)
-        self._unsent.check(policy, merged, evaluating=version < 0)
-        return snapshot
+            codec.encode(Weights(MAX_SEED, MAX_SEED, merged))  # refuses now what could not be sent
+        versions = self._evaluated_versions if evaluating else [latest.version + 1]
+        snapshots = [
+            replace(latest, version=version, settings=merged)
+            if policy is None
+            else self._snapshotter.take(version, policy, merged)
+            for policy, version in zip(policies, versions, strict=False)
+        ]
+        self._unsent.check([x for x in policies if x is not None], merged, evaluating)
+        return snapshots
 
     def _next_into(self, buffer: Buffer) -> Sequence[int]:
         """A chunk that the buffer refuses stays in the stream."""

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from pipeline.data.errors import BadMessage
 from pipeline.wire.messages import Hello, Message, Report, Weights
@@ -60,7 +59,7 @@ def decode(frames: Sequence[Frame]) -> tuple[Message, Body]:
 
 def plain(value: Any, name: str, depth: int = 0) -> Any:
     """A copy of `value` as it would arrive, if it is made only of what a header can carry."""
-    if isinstance(value, (np.generic, np.ndarray)):
+    if hasattr(type(value), "tolist"):  # NumPy's and torch's
         value = value.tolist()
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         raise BadMessage(f"{name} does not fit in 64 bits.")
@@ -70,7 +69,9 @@ def plain(value: Any, name: str, depth: int = 0) -> Any:
         raise BadMessage(f"{name} is nested more than {MAX_NESTING} deep.")
     if isinstance(value, (list, tuple)):
         return [plain(item, name, depth + 1) for item in value]
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+    if isinstance(value, dict):
+        if wrong := [key for key in value if not isinstance(key, str)]:
+            raise BadMessage(f"{name} has the key {wrong[0]!r:.40}, but keys must be strings.")
         return {key: plain(item, name, depth + 1) for key, item in value.items()}
     raise BadMessage(
         f"{name} holds a {type(value).__name__}, but only plain values can be sent: numbers, "

@@ -109,7 +109,7 @@ def test_minibatches_cover_every_row_once_and_leave_the_global_generator_alone(d
         ({"reward": np.zeros(5)}, r"reward must be an array of shape \[T, E\]"),
         ({"next_obs": np.zeros((5, 3))}, "next_obs must be like obs"),
         ({"note": [["x"] * 3] * 5}, "note is"),
-        ({"after": episode([1])}, "`after` has other columns"),
+        ({"after": episode([1])}, "`after` has 1 environments"),
     ],
 )
 def test_bad_arrays_are_named(change, message):

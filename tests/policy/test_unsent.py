@@ -33,6 +33,7 @@ class Agent(nn.Module):
         self.scale = self.level = self.calls = self.updates = self.extra = 1
         self.scratch, self.odd = torch.zeros(1), torch.ones(2, dtype=torch.cfloat).conj()
         self.table = torch.zeros(1).expand(2**20, 2**20)
+        self.squash, self.leak = torch.tanh, nn.Sequential(nn.LeakyReLU(), nn.Dropout())
         self.moments, self.args = Moments(), SimpleNamespace(temperature=np.nan, lr=1)
         self.register_buffer("mask", torch.ones(1), persistent=False)
 
@@ -50,6 +51,7 @@ class Agent(nn.Module):
 
     def act(self, obs):
         self.calls += self.level + self.extra
+        obs = self.squash(self.leak(obs))
         obs = obs + self.scratch.zero_() + self.table[0, 0] + self.odd[0].imag
         return self.heads[0](self.net(self.features(obs))) * self.epsilon * self.scale
 
@@ -72,7 +74,7 @@ def warning(caplog, change, settings=()):
     unsent = Unsent(pl.Spec(lambda: Dream(agent.net), agent.act, enrich=bonus))
     with torch.no_grad():
         change(agent)
-    unsent.check(agent, settings)
+    unsent.check([agent], settings)
     return caplog.text
 
 
@@ -80,6 +82,8 @@ CHANGES = {
     "policy.epsilon": lambda agent: setattr(agent, "epsilon", 0.5),
     "policy.scale": lambda agent: agent.configure(2),
     "policy.heads[0].bias": lambda agent: agent.heads[0].bias.data.add_(1),
+    "policy.squash": lambda agent: setattr(agent, "squash", nn.functional.relu),
+    "policy.leak.0.negative_slope": lambda agent: setattr(agent.leak[0], "negative_slope", 0.5),
     "policy.mask": lambda agent: agent.mask.zero_(),
     "policy.moments.mean": lambda agent: setattr(agent.moments, "mean", np.ones(1)),
     "policy.args.temperature": lambda agent: setattr(agent.args, "temperature", 2),
@@ -100,7 +104,7 @@ def test_what_is_sent_or_is_the_learners_own_business_gets_none(caplog):
     def train(agent):
         agent.eval().net.weight.add_(1), critic.number.add_(1), agent.configure(2)
         agent.calls = agent.updates = agent.args.lr = agent.moments.count = CONFIG["updates"] = 7
-        VISITS.count = VISITS.step = 7
+        VISITS.count = VISITS.step = agent.leak[1].p = 7
         agent.level, agent.extra, agent.scratch[0] = 7, 7, 7
 
     assert not warning(caplog, train, ["level"])
@@ -125,12 +129,12 @@ def test_a_member_of_a_population_that_differs_in_an_attribute_is_noticed(caplog
     first, second = Scaled(), Scaled(1)
     second.scale = 2
     with pl.Pipeline(Counter, first, workers=1) as pipe:
-        pipe.evaluate([first, second], episodes=1)
+        pipe.evaluate([first, first, second], episodes=1)
     assert "policy.scale has changed" in caplog.text
 
 
 def test_publishing_a_policy_without_weights_says_that_it_does_nothing(caplog):
-    Unsent(pl.Spec(Counter, abs)).check(abs, ["level"])
+    Unsent(pl.Spec(Counter, abs)).check([abs], ["level"])
     assert not caplog.text
-    Unsent(pl.Spec(Counter, abs)).check(abs, ())
+    Unsent(pl.Spec(Counter, abs)).check([abs], ())
     assert "no state_dict" in caplog.text

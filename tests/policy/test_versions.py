@@ -331,6 +331,20 @@ def test_only_the_runs_own_method_can_be_evaluated():
         Snapshotter(pl.Spec(Counter, policy)).take(-1, policy.route, {})
 
 
+def test_only_a_policy_with_the_runs_own_layers_can_be_evaluated():
+    snapshotter = Snapshotter(pl.Spec(Counter, nn.Sequential(Stamp(), nn.Tanh())))
+    snapshotter.take(-1, nn.Sequential(Stamp(1), nn.Tanh()), {})
+    snapshotter.take(1, nn.Sequential(Stamp(1)), {})
+    for other, why in [
+        (nn.Sequential(Stamp(), nn.ReLU()), "ReLU, at policy.1, .* own Tanh"),
+        (nn.Sequential(Stamp(), nn.Tanh(), nn.Tanh()), "Sequential of 3"),
+        (nn.ModuleList([Stamp()]), "a list of them"),
+        (Stamp().state_dict(), "not a policy"),
+    ]:
+        with pytest.raises(TypeError, match=why):
+            snapshotter.take(-1, other, {})
+
+
 def test_an_enrichers_networks_are_in_eval_mode():
     own, outside = nn.Sequential(nn.Dropout(1)), nn.Dropout(1)
     first, second = load(None, enrich=[own, lambda x: outside(x)]).enrichments
