@@ -33,7 +33,8 @@ def part_from_arrays(
     for path, seen in obs.items():
         newest, later = (x[:, :, -1] if frame_stack else x for x in (seen, next_obs[path]))
         frames[path] = own = empty((history + len(cut) + 1, *later.shape[1:]), later.dtype)
-        own[history:-1], own[-1], finals[path] = newest, later[-1], later[cut]
+        own[history:-1], own[-1] = newest, later[-1]
+        finals[path] = np.ascontiguousarray(later[cut])
         if history:
             own[:history] = seen[0, :, :-1].swapaxes(0, 1)
     part = Part(columns, frames, cut, finals, frame_stack, key=os.urandom(8))

@@ -134,7 +134,10 @@ def _read_from_modules(function: FunctionType) -> Iterator[Variable]:
     code = [] if is_installed(function.__globals__) else instructions(function.__code__)
     read = dict.fromkeys(name for op, name in code if op in ("LOAD_ATTR", "IMPORT_FROM"))
     things = [value for _, _, value in (*named_by(function), *enclosed_by(function))]
-    things += [sys.modules.get(name) for op, name in code if op == "IMPORT_NAME"]
+    names = [name for op, name in code if op == "IMPORT_NAME"]
+    packages = str(function.__globals__.get("__package__")).split(".")
+    for depth in range(len(packages) + 1):  # an import may be relative to any of them
+        things += [sys.modules.get(".".join([*packages[:depth], x]).rstrip(".")) for x in names]
     seen = set()
     for x in things:  # grows, as a package leads to its modules
         if type(x) is ModuleType and x not in seen and not is_installed(scope := vars(x)):

@@ -155,8 +155,8 @@ def _parts(name: str, x: Any, methods: set[str], read: set[str]) -> list[Named]:
     parts += [(key, value) for key, value in called if callable(value)]
     if issubclass(kind, nn.Module):  # a library's layer reads its own, in code that is not followed
         parts += [*own["_modules"].items(), *own["_parameters"].items()]
-        constants = [key for key in getattr(kind, "__constants__", ()) if key not in _TRAINING]
-        parts += [(key, own[key]) for key in constants if key in own]
+        constants = () if own["_parameters"] else getattr(kind, "__constants__", ())
+        parts += [(key, own[key]) for key in constants if key in own and key not in _TRAINING]
         unkept = own["_non_persistent_buffers_set"] - read
         parts += [each for each in own["_buffers"].items() if each[0] not in unkept]
     return [(f"{name}.{key}", value) for key, value in parts]

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from types import GeneratorType
 from typing import Any
 
@@ -23,6 +24,7 @@ from pipeline.policy.shortcuts import add_shortcuts
 
 Settings = dict[str, Any]
 _UNLOADED = 2**63  # no version has this number
+_IDLE = (nn.Identity, nn.Sequential, nn.modules.dropout._DropoutNd, nn.modules.loss._Loss)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +52,8 @@ class Snapshotter:
 
     def __init__(self, spec: Spec) -> None:
         self._policy, self._method = _unwrapped(spec.policy), _method(spec.policy)
-        self._has_modes, self._layers = bool(_modal_layers(self._policy)), _layers(self._policy)
+        self._has_modes = bool(_modal_layers(self._policy))
+        self._functions = _functions(self._policy)
         self._described = describe_weights(self._policy)
         self._kinds = {name: (x.dtype, x.shape) for name, x in state_of(self._policy).items()}
 
@@ -76,7 +79,7 @@ class Snapshotter:
             version < 0 and type(policy).__name__ != expected
         ):
             raise _other_code(type(policy).__name__, expected)
-        if self._unsent_weights:
+        if self._unsent_weights and self._unsent_weights != fingerprints(networks_of(policy)):
             raise TypeError(
                 "The policy uses a network that is in no state_dict of its own, so those weights "
                 "cannot be sent. Make the policy itself an nn.Module, with the network as a layer."
@@ -85,10 +88,14 @@ class Snapshotter:
         if {name: (x.dtype, x.shape) for name, x in state.items()} != self._kinds:
             different = differences(describe_weights(policy), self._described, "the run's policy")
             raise ValueError(f"These weights do not fit: {different}.")
-        if version < 0 and not self._layers.items() <= (layers := _layers(policy)).items():
-            name = next(name for name, kind in self._layers.items() if layers.get(name) != kind)
-            raise _other_code(f"{layers.get(name)}, at {name},", self._layers[name])
+        if version < 0 and (its := _functions(policy)) != self._functions:
+            self._refuse_other_layers(its)
         return self._snapshot(version, policy, state, settings)
+
+    def _refuse_other_layers(self, functions: list[str]) -> None:
+        if functions != _functions(self._policy):  # which may have gained one for its loss
+            pairs = zip_longest(functions, self._functions, fillvalue="lack of a layer")
+            raise _other_code(*next((given, own) for given, own in pairs if given != own))
 
     def _snapshot(self, version: int, policy: Any, state: Any, settings: Settings) -> Snapshot:
         flat, layers = _flatten(state), _modal_layers(policy) if self._has_modes else ()
@@ -198,13 +205,11 @@ def _method(policy: Any) -> str:
     return str(policy.__name__) if inspect.ismethod(policy) else "forward"
 
 
-def _layers(policy: Any) -> dict[str, str]:
-    """What each is. Only in a `Sequential` is one more of them sure to matter."""
-    named = policy.named_modules(prefix="policy") if isinstance(policy, nn.Module) else ()
-    return {
-        name: f"Sequential of {len(x)}" if isinstance(x, nn.Sequential) else type(x).__name__
-        for name, x in named
-    }
+def _functions(policy: Any) -> list[str]:
+    """The types of the layers without weights, such as activations, that act in eval mode."""
+    named = policy.named_modules(remove_duplicate=False) if isinstance(policy, nn.Module) else ()
+    bare = (x for _, x in named if not (x._modules or x._parameters or x._buffers))
+    return [type(x).__name__ for x in bare if not isinstance(x, _IDLE)]
 
 
 def _modal_layers(policy: Any) -> list[nn.Module]:

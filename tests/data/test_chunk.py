@@ -61,6 +61,13 @@ def test_your_own_stacks_fill_a_buffer_as_a_workers_do(stack):
     assert buffers[0].nbytes == buffers[1].nbytes
 
 
+def test_transposed_images_fit_a_buffer():
+    images = np.arange(3 * 2 * 24).reshape(3, 2, 2, 4, 3).transpose(0, 1, 4, 2, 3)
+    rest = dict.fromkeys(("action", "reward", "terminated", "truncated"), np.ones((3, 2)))
+    (buffer := pl.ReplayBuffer(9)).add(pl.Chunk.from_arrays(obs=images, next_obs=-images, **rest))
+    assert np.array_equal(buffer.all()["next_obs"], -images.reshape(6, 3, 2, 4))
+
+
 def test_stacks_that_could_not_be_put_together_again_are_refused():
     def chunk(obs, next_obs, frame_stack=2):
         flags = np.zeros((len(obs), 1), bool)

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from functools import partial
 from itertools import count
 
 import gymnasium as gym
@@ -80,7 +81,7 @@ def test_each_way_to_a_network(source, registered, module, monkeypatch):
         entry = gym.envs.registration.EnvSpec("Mine", f"{env.__module__}:make")
         monkeypatch.setitem(gym.registry, env := "Mine", entry)
     nn.init.constant_(models.net.number, 5)
-    assert first("reward", env) == 5
+    assert first("reward", partial(gym.make, env) if registered else env) == 5
     assert first("reward", env, models.net, Stamp(7)) == 7
 
 
@@ -103,7 +104,7 @@ cast, lazy, sloped = Stamp(), nn.Sequential(nn.LazyLinear(1)), nn.LeakyReLU(1.0)
 left = right = Stamp()
 one = torch.ones(1, 1)
 def pay():
-    size = cast.number.itemsize
+    size = cast.number.itemsize + sloped.extra["bonus"]
     return size + 10 * lazy(one) - 100 * sloped(-one) + 1000 * (left.number - right.number)
 def make(): return paying(pay)
 """)
@@ -112,7 +113,14 @@ def make(): return paying(pay)
     for weight in mine.lazy.parameters():
         nn.init.ones_(weight)
     mine.sloped, mine.left, mine.right = nn.LeakyReLU(3.0), Stamp(5), Stamp(1)
-    assert first("reward", mine.make) == 4328
+    mine.sloped.extra = {"bonus": mine.one / 2}
+    assert first("reward", mine.make) == 4328.5
+
+
+def test_what_holds_a_network_that_the_learner_has_replaced_keeps_the_old_one(module):
+    mine = module("pool = [best := Stamp(1)]\ndef make(): return paying(lambda: pool[0].number)")
+    mine.best = Stamp(7)
+    assert first("reward", mine.make, mine.best) == 1
 
 
 @pytest.mark.cold

@@ -333,11 +333,11 @@ def test_only_the_runs_own_method_can_be_evaluated():
 
 def test_only_a_policy_with_the_runs_own_layers_can_be_evaluated():
     snapshotter = Snapshotter(pl.Spec(Counter, nn.Sequential(Stamp(), nn.Tanh())))
-    snapshotter.take(-1, nn.Sequential(Stamp(1), nn.Tanh()), {})
+    snapshotter.take(-1, nn.Sequential(Stamp(1), nn.Dropout(), nn.Tanh()), {})
     snapshotter.take(1, nn.Sequential(Stamp(1)), {})
     for other, why in [
-        (nn.Sequential(Stamp(), nn.ReLU()), "ReLU, at policy.1, .* own Tanh"),
-        (nn.Sequential(Stamp(), nn.Tanh(), nn.Tanh()), "Sequential of 3"),
+        (nn.Sequential(Stamp(), nn.ReLU()), "this ReLU .* own Tanh"),
+        (nn.Sequential(Stamp(), nn.Tanh(), nn.Tanh()), "this Tanh .* own lack of a layer"),
         (nn.ModuleList([Stamp()]), "a list of them"),
         (Stamp().state_dict(), "not a policy"),
     ]:
@@ -365,8 +365,11 @@ def test_a_network_outside_the_state_dict_is_in_eval_mode_and_cannot_be_publishe
 
     policy = {"function": lambda obs: agent.nets[0](obs), "object": Plain(), "module": Empty()}
     spec = pl.Spec(Counter, policy[kind])
+    (snapshotter := Snapshotter(spec)).first()
+    snapshotter.take(-1, spec.policy, {})  # the workers have it as it is
+    nn.init.ones_(agent.nets[0][1].number)
     with pytest.raises(TypeError, match="in no state_dict of its own"):
-        Snapshotter(spec).take(1, spec.policy, {})
+        snapshotter.take(1, spec.policy, {})
     load(spec.policy)
     assert not agent.nets[0].training
 
