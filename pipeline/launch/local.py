@@ -23,7 +23,7 @@ def start_supervisor(pipe: Connection) -> subprocess.Popen[bytes]:
         [sys.executable, "-c", _PROGRAM, *map(str, [pipe.fileno(), os.getpid(), *sys.path])],
         stdin=subprocess.DEVNULL,
         pass_fds=[pipe.fileno()],
-        env=os.environ | ONE_THREAD,
+        env={"PYTHONHASHSEED": "0"} | os.environ | ONE_THREAD,  # so that sets have one order
         start_new_session=True,  # Ctrl-C is for the learner to handle
     )
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pickle import PickleBuffer
 from types import CodeType, SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 import numpy as np
@@ -32,11 +32,32 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return object.__new__, (type(obj),), super(type(obj), obj).__getstate__()
         if is_distributed(obj):
             raise TypeError("a DistributedDataParallel cannot leave its process. Use its `module`")
+        if _is_learners(obj):  # as a trainer has, whose method builds the environment
+            return _LeftBehind, (type(obj).__name__,)
         if type(obj) is np.memmap:  # which would be copied for each worker
             return np.asarray, (np.asarray(obj),)
         if isinstance(obj, CodeType):  # cloudpickle drops the file's name, which tracebacks need
             return marshal.loads, (marshal.dumps(obj),)
         return super().reducer_override(obj)
+
+
+def _is_learners(x: Any) -> bool:
+    """A stream, or a buffer that is not shared. By name, as the buffer's import is slow."""
+    modules = {kind.__module__ for kind in type(x).__mro__}
+    return "pipeline.stream.stream" in modules or (
+        "pipeline.replay.buffer" in modules and not x.shared
+    )
+
+
+@dataclass
+class _LeftBehind:
+    kind: str = ""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"This {self.kind} stays with the learner, so a worker cannot use its {name}. Only a "
+            "buffer with shared=True can be passed on."
+        )
 
 
 @dataclass(frozen=True)
@@ -48,6 +69,8 @@ class Parcel:
     arrays: list[bytearray]
     #: Gymnasium's registry, an entry at a time, so that ids registered at run time exist there too.
     registry: dict[str, bytes]
+    #: Users' modules, each with its file and source.
+    sources: dict[str, tuple[str, bytes]]
     path: list[str]
     argv: list[str]
     #: The name of torch's default dtype.
@@ -63,28 +86,33 @@ class Parcel:
         import torch
 
         from pipeline.launch.imported import Imported
+        from pipeline.launch.sources import read_sources
         from pipeline.policy.enrichers import GAE
 
         try:
             with _script_by_value():
-                sealed, arrays = _pickled((spec, Imported.find(spec, _can_pickle)))
+                sealed, arrays = _pickled((spec, Imported(spec, _can_pickle)))
         except Exception as error:
+            why = ", ".join([str(error), *getattr(error, "__notes__", [])[:4]])
             raise TypeError(
-                f"env, policy and enrich are copied to other processes, but this failed: {error}. "
-                "Create such things, or compile functions, inside the env callable or the "
-                "policy's first call."
+                f"env, policy and enrich are copied to other processes, but this failed: {why}. "
+                "Read what you need from such things beforehand, or create them inside the env "
+                "callable or the policy's first call."
             ) from error
         dtype = str(torch.get_default_dtype()).removeprefix("torch.")
         with _script_by_value():
             registry, limits = _seal_registry(spec.env), (spec.max_restarts, spec.step_timeout)
         uses_gae = any(isinstance(each, GAE) for each in spec.enrichments)
-        code, device = (sealed, arrays, registry), spec.policy_device
+        code, device = (sealed, arrays, registry, read_sources()), spec.policy_device
         return cls(*code, sys.path, sys.argv, dtype, device, spec.terms(), *limits, uses_gae)
 
     def open(self) -> Spec:
         import gymnasium as gym
         import torch
 
+        from pipeline.launch.sources import Finder
+
+        sys.meta_path.insert(0, finder := Finder(self.sources))
         sys.path += [entry for entry in self.path if entry not in sys.path]
         sys.argv = self.argv  # a module may parse it when imported
         torch.set_default_dtype(getattr(torch, self.dtype))
@@ -103,7 +131,8 @@ class Parcel:
 
         opened = torch.load(io.BytesIO(self.sealed), place, weights_only=False, buffers=self.arrays)
         spec: Spec = opened[0]
-        opened[1].install()
+        finder.on_import = opened[1].install
+        finder.on_import(*sys.modules)
         return spec
 
 

@@ -14,6 +14,7 @@ import torch
 
 from pipeline.data.checks import one_of
 from pipeline.data.spec import Spec
+from pipeline.launch import sources
 from pipeline.launch.local import LocalProcesses
 from pipeline.launch.orders import Event, Orders, Post
 from pipeline.launch.parcel import Parcel
@@ -50,6 +51,11 @@ class Pipeline(Stream):
         resources: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
+        if sources.importing:
+            raise RuntimeError(
+                f"Workers import {sources.importing[-1]}, which starts a Pipeline whenever it is "
+                "imported. Move that into a function, or run the file as a script."
+            )
         one_of("launcher", launcher, "local", "ray")
         known = [field.name for field in fields(Spec)]
         if unknown := sorted(options.keys() - set(known)):

@@ -1,16 +1,20 @@
 """Workers import users' modules again, and must get the networks that the learner has in them."""
 
-import importlib
+import importlib.util
+import os
+import signal
 import sys
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
+import torch
 from torch import nn
 
 import pipeline as pl
-from tests.toys import Counter, Stamp
+from tests.toys import SMALL, Counter, Stamp
 
 PREAMBLE = """
 import sys, gymnasium as gym, torch
@@ -124,11 +128,12 @@ def test_what_holds_a_network_that_the_learner_has_replaced_keeps_the_old_one(mo
 
 
 @pytest.mark.cold
-def test_a_learner_that_multiprocessing_started_sends_its_scripts_classes(tmp_path, run_python):
+def test_a_spawned_learners_classes_and_a_fixed_hash_seed(tmp_path, run_python, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     (tmp_path / "sweep.py").write_text("""
-import multiprocessing
+import multiprocessing, sys
 class Policy:
-    def __call__(self, obs): return (obs[:, 0] * 0).long() + 1
+    def __call__(self, obs): return (obs[:, 0] * 0).long() + 1 - sys.flags.hash_randomization
 def trial():
     import cloudpickle, pipeline as pl
     with pl.Pipeline("CartPole-v1", Policy(), workers=1) as pipe:
@@ -137,3 +142,90 @@ if __name__ == "__main__":
     multiprocessing.get_context("spawn").Process(target=trial).start()
 """)
     assert run_python("sweep.py") == "tensor([1]) set()\n"
+
+
+def test_configuration_that_was_set_after_its_import(module):
+    config = module("""
+import dataclasses
+@dataclasses.dataclass
+class Options: scale: float = 0
+options, passed, table, bonus, unset = Options(), Options(), {"a": 0}, 0, None
+def shape(x): return x
+""")
+    mine = module(f"""
+import {config.__name__} as config
+from {config.__name__} import options, passed, table
+class Game:
+    level = 0
+    def __init__(self, given=passed): self.bonus, self.given = config.bonus, given
+    def pay(self):
+        total = options.scale + self.given.scale + table["a"] + self.bonus + self.level
+        return config.shape(total + config.unset)
+def make(): return paying(Game().pay)
+""")
+    config.options.scale, config.passed.scale, config.table["a"] = 1, 10, 100
+    config.bonus, mine.Game.level, config.unset = 1000, 10_000, torch.tensor(100_000)
+    config.shape = lambda x: 2 * x
+    assert first("reward", mine.make) == 222_222
+
+
+def test_what_says_that_a_process_has_been_set_up_is_not_sent(module):
+    mine = module("""
+class Engine:
+    started, count = False, 0
+    def start(self): started, self.started = self.started, True; return started
+ready, loaded, cache, engine = False, set(), {}, Engine()
+def make():
+    global ready
+    stale = ready + len(loaded) + len(cache) + engine.start() + Engine.count
+    ready, cache[0] = True, 1
+    loaded.add(0)
+    Engine.count += 1
+    return paying(lambda: torch.tensor(stale))
+""")
+    mine.make()
+    assert first("reward", mine.make) == 0
+
+
+def test_workers_keep_the_learners_code_until_it_reloads_a_file(module):
+    mine = module("def make(): return paying(lambda: torch.tensor(1))")
+    with pl.Pipeline(mine.make, workers=1, prefetch=0, **SMALL) as pipe:
+        next(pipe)
+        Path(mine.__file__).write_text(PREAMBLE + "def make(): return paying(Stamp(20).number.abs)")
+        os.kill(pipe.stats().worker_pids[0], signal.SIGKILL)
+        assert next(pipe).tensors()["reward"].unique() == 1
+    assert first("reward", mine.make) == 1
+    assert first("reward", importlib.reload(mine).make) == 20
+
+
+def test_a_file_that_was_loaded_by_its_path_is_not_confused_with_another(module, tmp_path):
+    name = module("def make(): return paying(lambda: torch.tensor(1))").__name__
+    (file := tmp_path / "hard.py").write_text(
+        PREAMBLE + "def make(): return paying(Stamp(2).number.abs)"
+    )
+    spec = importlib.util.spec_from_file_location(name, file)
+    sys.modules[name] = hard = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(hard)
+    assert first("reward", hard.make) == 2
+
+
+def test_a_module_that_starts_a_run_when_imported_is_refused(module):
+    with pytest.raises(pl.WorkerError, match=r"import mine_\d+, which starts a Pipeline"):
+        module("""
+import pipeline as pl
+class Mine(Counter): pass
+with pl.Pipeline(Mine, workers=1, max_restarts=0) as pipe: next(pipe)
+""")
+
+
+def test_a_trainers_stream_and_buffer_stay_behind():
+    class Trainer:
+        def make(self):
+            with pytest.raises(AttributeError, match="ReplayBuffer stays with the learner"):
+                self.buffer.clear()
+            return Counter()
+
+    trainer = Trainer()
+    trainer.buffer = pl.ReplayBuffer(9)
+    with pl.Pipeline(Counter, workers=1) as trainer.pipe:
+        assert first("reward", trainer.make) == 1
