@@ -211,6 +211,7 @@ def test_stats_name_the_bottleneck(slow):
 def test_a_network_hidden_in_a_function_cannot_be_published():
     network = Stamp()
     with pl.Pipeline(Counter, lambda obs: network(obs)) as pipe:
+        network.number.data += 1
         with pytest.raises(TypeError, match="Make the policy itself an nn"):
             pipe.publish()
         assert pipe.publish(level=1) == 1
