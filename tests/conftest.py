@@ -105,6 +105,13 @@ def run_python(python):
     return run
 
 
+@pytest.fixture
+def shell_variables(tmp_path, cold):
+    """This process's, with the test's folder and then `python` and `pipeline` first on PATH."""
+    commands = os.path.dirname(sys.executable) if cold else warm.folder()
+    return os.environ | {"PATH": os.pathsep.join([str(tmp_path), commands, os.environ["PATH"]])}
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param

@@ -1,5 +1,4 @@
 import hashlib
-import os
 import socket
 import subprocess
 import sys
@@ -77,9 +76,3 @@ def run_offline(program, cwd):
     """Runs one of tests/programs in a network namespace that has only loopback."""
     command = [OFFLINE, sys.executable, PROGRAMS / program]
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
-
-
-def shell_variables(*folders):
-    """This process's variables, with the folders and then this Python first on PATH."""
-    path = [*map(str, folders), os.path.dirname(sys.executable), os.environ["PATH"]]
-    return os.environ | {"PATH": os.pathsep.join(path)}

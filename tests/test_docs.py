@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests.helpers import ROOT, shell_variables
+from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -25,7 +25,7 @@ RUNNABLE = [
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, run_python):
+def test_the_code_runs(page, tmp_path, run_python, shell_variables):
     script = ""
     for block in blocks(page, "python"):
         if name := re.match(r"# (\w+\.py)\n", block):
@@ -34,7 +34,7 @@ def test_the_code_runs(page, tmp_path, run_python):
             script += block
     assert "Traceback" not in run_python("-c", script)
     for block in blocks(page, "bash"):
-        subprocess.run(["bash", "-ec", block], cwd=tmp_path, env=shell_variables(), check=True)
+        subprocess.run(["bash", "-ec", block], cwd=tmp_path, env=shell_variables, check=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

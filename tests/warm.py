@@ -10,36 +10,48 @@ import os
 import pickle
 import runpy
 import select
+import shlex
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import types
 from contextlib import contextmanager, suppress
-
-import numpy as np
-import torch
+from pathlib import Path
 
 from pipeline.launch import local, supervisor
 
 _PRELOADED = ["worker.worker", "enricher.enricher", "launch.pipeline", "replay.pool"]
 _PRELOADED += ["policy.estimating"]
 _MOST_BYTES = 2**17
-#: The way to the server, from the tests and from all that it has forked.
-_orders = None
+#: It names the folder with the server's socket, and stand-ins for `python` and `pipeline`.
+_FOLDER = "WARM_SERVER"
+
+
+def folder():
+    return os.environ[_FOLDER]
 
 
 @contextmanager
 def server():
-    global _orders
-    _orders, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    fds = [theirs.fileno(), _orders.fileno()]
-    command = [sys.executable, "-c", f"from tests.warm import _serve; _serve(*{fds})"]
-    options = {"stdin": subprocess.PIPE, "env": os.environ | local.ONE_THREAD, "pass_fds": fds}
-    with _orders, subprocess.Popen(command, **options) as process:
-        theirs.close()
-        yield
-        process.kill()
+    inbox = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    with inbox, tempfile.TemporaryDirectory(dir="/tmp") as os.environ[_FOLDER]:
+        inbox.bind(f"{folder()}/socket")
+        start = [sys.executable, "-c", "from tests.warm import stand_in; stand_in()"]
+        commands = {
+            "python": start,
+            "pipeline": [*start, f"{Path(sys.executable).parent}/pipeline"],
+        }
+        for name, command in commands.items():
+            Path(folder(), name).write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+            Path(folder(), name).chmod(0o700)
+        command = [sys.executable, "-c", f"from tests.warm import _serve; _serve({inbox.fileno()})"]
+        options = {"env": os.environ | local.ONE_THREAD, "pass_fds": [inbox.fileno()]}
+        with subprocess.Popen(command, stdin=subprocess.PIPE, **options) as process:
+            inbox.close()
+            yield
+            process.kill()
 
 
 class _Forked:
@@ -48,9 +60,10 @@ class _Forked:
     def __init__(self, fds, cwd, variables, *call):
         #: Gives the pid, and later the exit status. That stays there, for any thread that waits.
         self._news, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
+        with theirs, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as orders:
+            orders.connect(f"{folder()}/socket")
             order = pickle.dumps((cwd, dict(variables), *call))
-            socket.send_fds(_orders, [order], [theirs.fileno(), *fds])
+            socket.send_fds(orders, [order], [theirs.fileno(), *fds])
         self.pid = int(self._news.recv(16))
 
     def __del__(self):
@@ -115,15 +128,22 @@ class Python(_Forked):
             os.close(fd)
 
 
-def _serve(inbox, orders):
+def stand_in():
+    """Has the server run this process's arguments, for a shell or a script that starts Python."""
+    process = _Forked([1, 2], os.getcwd(), os.environ, _interpret, sys.argv[1:])
+    signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+    sys.exit(process.wait())
+
+
+def _serve(inbox):
     """Until its input closes. Each child leaves through here too, and exits as programs do."""
-    global _orders
-    inbox, _orders = socket.socket(fileno=inbox), socket.socket(fileno=orders)
+    inbox = socket.socket(fileno=inbox)
     sys.modules["triton"] = None  # frozen objects are never freed, which it reports at every exit
     gc.disable()
     for module in _PRELOADED:
         importlib.import_module(f"pipeline.{module}")
     importlib.import_module("torch._dynamo")  # as every optimizer does
+    importlib.import_module("multiprocessing.spawn")  # which notes the real `sys.executable`
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -158,8 +178,8 @@ def _run(fds, cwd, variables, function, argument):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(variables)
-    np.random.seed()  # or a test could not notice that seeding was forgotten
-    torch.default_generator.seed()
+    sys.modules["numpy"].random.seed()  # or a test could not notice that seeding was forgotten
+    sys.modules["torch"].default_generator.seed()
     function(argument, *fds[2:])
 
 
@@ -170,7 +190,7 @@ def _supervise(path, pipe):
 
 
 def _interpret(args):
-    local.start_supervisor = Supervisor
+    local.start_supervisor, sys.executable = Supervisor, f"{folder()}/python"
     if args[0] == "-m":
         sys.argv = args[1:]
         runpy.run_module(args[1], run_name="__main__", alter_sys=True)

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.helpers import ROOT, shell_variables
+from tests.helpers import ROOT
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_script(command, expected, run_python):
     assert re.search(expected, output), output
 
 
-def test_the_slurm_script_runs_a_job(tmp_path):
+def test_the_slurm_script_runs_a_job(tmp_path, shell_variables):
     """With stand-ins for Slurm, and for this node's name."""
     (tmp_path / "srun").write_text('#!/bin/sh\nshift 2\nexec "$@"\n')
     (tmp_path / "hostname").write_text("#!/bin/sh\necho 127.0.0.1\n")
@@ -58,7 +58,7 @@ def test_the_slurm_script_runs_a_job(tmp_path):
         "    with pl.connect(spec, sys.argv[1]) as pipe:\n"
         "        print(sum(chunk.steps for chunk in pipe))\n"
     )
-    variables = shell_variables(tmp_path) | {
+    variables = shell_variables | {
         "SLURM_JOB_ID": str(os.getpid()),
         "LISTEN": "127.0.0.1",
     }
