@@ -49,10 +49,11 @@ def _work(orders: Orders, post: Post, pulse: Pulse) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it has nothing to put away
         serve(orders.parcel.terms, [orders.endpoint, orders.local], insecure)
     elif post.role == "worker":
-        worker = pl.Worker(orders.parcel.open(), nearest(orders), insecure=insecure)
-        worker.run(slot=post.number, pulse=pulse)
+        spec = orders.parcel.open(warn=post.number == 0)
+        pl.Worker(spec, nearest(orders), insecure=insecure).run(slot=post.number, pulse=pulse)
     else:
-        pl.Enricher(orders.parcel.open(), orders.endpoint, insecure=insecure).run(pulse=pulse)
+        spec = orders.parcel.open(warn=False)
+        pl.Enricher(spec, orders.endpoint, insecure=insecure).run(pulse=pulse)
 
 
 def nearest(orders: Orders) -> str:

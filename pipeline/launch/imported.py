@@ -1,16 +1,18 @@
 """What the learner has in users' modules, and a worker's import of them would not give."""
 
+import logging
 import sys
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 
 from pipeline.data.spec import Spec
-from pipeline.launch.networks import Network, find_networks
-from pipeline.launch.values import Value, find_values
+from pipeline.launch.networks import find_networks
+from pipeline.launch.values import find_values
 from pipeline.policy.references import attributes, reachable, users_scopes
+
+log = logging.getLogger("pipeline")
 
 #: The script's name, also in a process that `multiprocessing` started. No worker imports it.
 SCRIPT = ("__main__", "__mp_main__")
@@ -24,21 +26,33 @@ class Imported:
         scopes = {name: scope for name, scope in scopes.items() if name not in SCRIPT}
         code = (spec.env, *_entry_points(spec.env), spec.policy, *spec.enrichments)
         named = list(reachable(*code, classes=True)) if scopes else []
-        self._variables = defaultdict[str, list[Value | Network]](list)
-        for module, value in find_values(scopes, named):
-            self._variables[module].append(value)
-        for module, network in find_networks(scopes, named, spec, can_pickle):
-            self._variables[module].append(network)
-        self._twins: dict[int, Any] = {}
+        self._values = list(find_values(scopes, named))
+        self._networks = list(find_networks(scopes, named, spec, can_pickle))
+        self._twins: dict[Any, Any] = {}
 
-    def install(self, *modules: str) -> None:
-        """In these, which have been imported."""
-        for name in filter(self._variables.__contains__, modules):
-            for variable in self._variables.pop(name):
-                if isinstance(variable, Network):
-                    variable.install(attributes(sys.modules[name]), self._twins)
-                else:
-                    variable.install(sys.modules[name])
+    def install(self, sources: list[bytes], warn: bool) -> None:
+        """In the modules that have been imported since the last call."""
+        values, self._values = _due(self._values)
+        networks, self._networks = _due(self._networks)
+        for module, network in networks:
+            network.install(attributes(sys.modules[module]), self._twins)
+        different = [
+            ".".join([module, *value.path])
+            for module, value in values
+            if not value.install(sys.modules[module], sources, self._twins)
+        ]
+        if different and warn:
+            log.warning(
+                "Workers compute their own %s, and the learner's is different. To use the "
+                "learner's, pass it to the environment or the policy. If each process should have "
+                "its own, start its name with an underscore.",
+                ", ".join(different[:8]),
+            )
+
+
+def _due[T](items: list[tuple[str, T]]) -> tuple[list[tuple[str, T]], list[tuple[str, T]]]:
+    """Those whose module has been imported, and the rest."""
+    return [x for x in items if x[0] in sys.modules], [x for x in items if x[0] not in sys.modules]
 
 
 def _entry_points(env: object) -> list[Any]:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pickle import PickleBuffer
 from types import CodeType, SimpleNamespace
 from typing import Any, NoReturn
@@ -33,7 +34,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_distributed(obj):
             raise TypeError("a DistributedDataParallel cannot leave its process. Use its `module`")
         if _is_learners(obj):  # as a trainer has, whose method builds the environment
-            return _LeftBehind, (type(obj).__name__,)
+            return _StaysWithTheLearner, (type(obj).__name__,)
         if type(obj) is np.memmap:  # which would be copied for each worker
             return np.asarray, (np.asarray(obj),)
         if isinstance(obj, CodeType):  # cloudpickle drops the file's name, which tracebacks need
@@ -50,7 +51,7 @@ def _is_learners(x: Any) -> bool:
 
 
 @dataclass
-class _LeftBehind:
+class _StaysWithTheLearner:
     kind: str = ""
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -106,7 +107,7 @@ class Parcel:
         code, device = (sealed, arrays, registry, read_sources()), spec.policy_device
         return cls(*code, sys.path, sys.argv, dtype, device, spec.terms(), *limits, uses_gae)
 
-    def open(self) -> Spec:
+    def open(self, warn: bool) -> Spec:
         import gymnasium as gym
         import torch
 
@@ -131,8 +132,9 @@ class Parcel:
 
         opened = torch.load(io.BytesIO(self.sealed), place, weights_only=False, buffers=self.arrays)
         spec: Spec = opened[0]
-        finder.on_import = opened[1].install
-        finder.on_import(*sys.modules)
+        sources = [source for _, source in self.sources.values()]
+        finder.on_import = partial(opened[1].install, sources, warn)
+        finder.on_import()
         return spec
 
 

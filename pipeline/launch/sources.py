@@ -32,7 +32,7 @@ def read_sources() -> Files:
         if ordinary and attributes(sys.modules.get(spec.name)) is scope:
             loaded, (before, source) = [spec, *_code_in(scope)], _read.get(spec.name, ([], b""))
             with suppress(OSError):
-                if list(map(id, loaded)) != list(map(id, before)):
+                if not set(map(id, loaded)) <= set(map(id, before)):
                     _read[spec.name] = loaded, (source := Path(spec.origin).read_bytes())
                 files[spec.name] = os.path.abspath(spec.origin), source
     return files
@@ -41,15 +41,16 @@ def read_sources() -> Files:
 def _code_in(scope: dict[str, Any]) -> list[CodeType]:
     own = list(scope.values())
     own += [each for x in own if issubclass(type(x), type) for each in list(vars(x).values())]
-    return [x.__code__ for x in own if type(x) is FunctionType]
+    codes = (x.__code__ for x in own if type(x) is FunctionType)
+    return [code for code in codes if code.co_filename == scope.get("__file__")]
 
 
 class Finder:
-    """For the start of `sys.meta_path`. It calls `on_import` with each module's name, once run."""
+    """For the start of `sys.meta_path`. It calls `on_import` after each outermost import."""
 
     def __init__(self, files: Files) -> None:
         self.files = files
-        self.on_import: Callable[..., None] = lambda _: None
+        self.on_import: Callable[[], None] = lambda: None
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -81,4 +82,5 @@ class _Loader(SourceFileLoader):
             super().exec_module(module)
         finally:
             importing.remove(self.name)
-        self._finder.on_import(self.name)
+        if not importing:
+            self._finder.on_import()

@@ -1,159 +1,159 @@
 """The configuration that a script puts in its modules and their classes after importing them.
 
-A worker compares each variable with the learner's, and changes only those that differ. Those that
-the code itself changes are left alone, as they may say what has been set up in one process.
+A worker compares each plain value with the learner's. If its own is still the literal that the
+source gives that name, someone has set the learner's, and it takes that. One that its import
+computed may be meant for this process alone, as a port or a folder is, and so stays.
 """
 
+import ast
 import hashlib
-import io
 import pickle
+import re
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from enum import Enum
-from numbers import Number
 from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType, SimpleNamespace
+from types import FunctionType, ModuleType, NoneType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
-from gymnasium import Space
 from torch import Tensor, nn
 
-from pipeline.policy.references import (
-    attributes,
-    instructions,
-    is_installed,
-    users_scopes,
-    variables,
-)
+from pipeline.launch.usage import Usage
+from pipeline.policy.references import attributes, users_scopes
 
-_MOST_BYTES = 2**20
-#: What is compared, beside users' own objects. The first kinds are more than their attributes.
-_OPAQUE = (
-    *(NoneType, Number, str, bytes, Enum, PurePath, np.generic, np.ndarray, Tensor),
-    *(tuple, list, set, frozenset, Mapping, type, FunctionType, BuiltinFunctionType),
-)
-_RECORDS = (Namespace, SimpleNamespace, Space)
-_MUTATORS = ("add", "append", "extend", "insert", "pop", "remove", "setdefault", "update")
+_MOST_BYTES, _MOST_ENTRIES, _DEEPEST = 2**20, 2**8, 6
+_SCALARS = (NoneType, int, float, str, np.generic, PurePath)
 
 
 class Value(NamedTuple):
-    #: The way from the module to the variable, through any classes.
+    #: The attributes and keys that lead to it from its module.
     path: tuple[str, ...]
-    digest: bytes
+    text: str
     pickled: bytes
-    #: Whether it is also some function's default argument.
-    is_default: bool
 
-    def install(self, module: ModuleType) -> None:
+    def install(self, module: ModuleType, sources: list[bytes], claims: dict[Any, Any]) -> bool:
+        """False if it is left different. `claims` has the text wanted for each place so far."""
         holder: Any = module
-        for name in self.path[:-1]:
-            holder = getattr(holder, name, None)
-        if holder is None or _digest(made := vars(holder).get(self.path[-1], ...)) == self.digest:
-            return
-        sent = pickle.loads(self.pickled)
-        if not (self.is_default and type(made) is type(sent) and _overwrite(made, sent)):
-            setattr(holder, self.path[-1], sent)
+        *way, name = self.path
+        for key in way:
+            holder = _inside(holder).get(key)
+        if name not in _inside(holder):  # as in a cache or a registry, which a worker fills itself
+            return True
+        if claims.setdefault((id(holder), name), self.text) != self.text:
+            return False  # the learner has two objects where the import makes one
+        text = _text(made := _inside(holder)[name])
+        sources = [source for source in sources if text != self.text and name.encode() in source]
+        grown = rf"\b{re.escape(name)}(\.append|\.extend|\.insert| \+=)".encode()
+        if text == self.text or (type(made) is list and re.search(grown, b"".join(sources))):
+            return True
+        with suppress(Exception):  # a library's configuration may be frozen
+            if text and type(holder) is not FunctionType and text in _literals(name, sources):
+                _assign(holder, name, pickle.loads(self.pickled))
+                return True
+        return False
 
 
 def find_values(scopes: dict[str, dict[str, Any]], named: list[Any]) -> Iterator[tuple[str, Value]]:
-    """Those of these modules that the `named` things use, each with its module."""
-    read, changed, stored, defaults = set[object](), set[str](), set[str](), set[int]()
-    for code in (x for x in named if type(x) is FunctionType and not is_installed(x.__globals__)):
-        read |= {(id(holder), name) for holder, name, _ in variables(code)}
-        defaults.update(
-            map(id, [*(code.__defaults__ or ()), *(code.__kwdefaults__ or {}).values()])
-        )
-        _note_changes(code, changed, stored)
-    defaults &= set(map(id, named))  # which leaves out numbers and None
-    places: list[tuple[str, tuple[str, ...], Any]] = [
+    """Those that the `named` things read and do not change, each with its module."""
+    usage = Usage(named)
+    roots = [
         (module, (name,), x)
         for module, scope in scopes.items()
         for name, x in list(scope.items())
-        if (id(scope), name) in read or id(x) in defaults
+        if usage.reads(scope, name) and not issubclass(type(x), (type, FunctionType, ModuleType))
+        if not usage.changes({"", module.rpartition(".")[2]}, name)
     ]
-    for kind in (x for x in named if issubclass(type(x), type) and x.__module__ in scopes):
-        own = ((name, x) for name, x in vars(kind).items() if name not in stored)
-        places += [(kind.__module__, (*kind.__qualname__.split("."), name), x) for name, x in own]
-    for module, path, x in places:
-        wanted = path[-1] not in changed and not str(path[-1]).startswith("_") and _is_data(x)
-        if wanted and (digest := _digest(x)) and (pickled := _Small.dumps(x)):
-            yield module, Value(path, digest, pickled, id(x) in defaults)
+    for x in named:
+        if issubclass(type(x), (type, FunctionType)) and x.__module__ in scopes:
+            roots.append((x.__module__, tuple(x.__qualname__.split(".")), x))
+    for module, path, root in roots:
+        for way, x, text in _plain(path, root, usage):
+            with suppress(Exception):
+                yield module, Value(way, text, cloudpickle.dumps(x))
 
 
-def _note_changes(function: FunctionType, changed: set[str], stored: set[str]) -> None:
-    """Adds the names of the variables that it changes, and of attributes that may be a class's."""
-    code = [(op, x if type(x) is str else str(x)) for op, x in instructions(function.__code__)]
-    for before, last, (op, name) in zip([("", ""), *code], code, code[1:], strict=False):
-        on_variable = last[0] in ("LOAD_GLOBAL", "LOAD_ATTR")
-        if op == "STORE_GLOBAL":
-            changed.add(name)
-        elif op == "STORE_SUBSCR" and before[0] in ("LOAD_GLOBAL", "LOAD_ATTR"):
-            changed.add(before[1])
-        elif op == "LOAD_ATTR" and name in _MUTATORS and on_variable:
-            changed.add(last[1])
-        elif op == "STORE_ATTR" and on_variable:
-            changed |= {last[1], name}
-        elif op == "STORE_ATTR" and "self" not in last[1]:
-            stored.add(name)
+def _plain(start: tuple[str, ...], root: Any, usage: Usage) -> Iterator[tuple[Any, Any, str]]:
+    """The plain values in `root`, each with its path and its text."""
+    found, seen = [(start, root)], set()
+    for path, x in found:  # grows
+        if path[-1].startswith("_") and type(x) is not FunctionType:
+            continue
+        if text := _text(x):
+            yield path, x, text
+        elif id(x) not in seen and len(path) < len(start) + _DEEPEST:
+            seen.add(id(x))
+            owners = {path[-1], *(f"{kind.__name__}()" for kind in type(x).__mro__)}
+            found += [
+                ((*path, key), y)
+                for key, y in _inside(x).items()
+                if not (issubclass(type(y), (type, FunctionType, ModuleType)))
+                if type(key) is str and not usage.changes(owners, key)
+            ]
 
 
-def _is_data(x: Any) -> bool:
-    """An object of the user's is, unless one of its methods gives it a new state."""
-    own = [kind for kind in type(x).__mro__ if users_scopes([str(kind.__module__)])]
-    methods = (f for kind in own for name, f in vars(kind).items() if not name.startswith("__"))
-    code = (op for f in methods if type(f) is FunctionType for op, _ in instructions(f.__code__))
-    return "STORE_ATTR" not in code if own else issubclass(type(x), _OPAQUE + _RECORDS)
+def _inside(x: Any) -> dict[Any, Any]:
+    """What is in a module, a class or a configuration, or a function's default arguments."""
+    kind = type(x)
+    if kind is FunctionType:
+        names = x.__code__.co_varnames[: x.__code__.co_argcount]
+        return dict(zip(names[::-1], (x.__defaults__ or ())[::-1], strict=False))
+    if issubclass(kind, (type, ModuleType)):
+        return dict(vars(x))
+    if hasattr(kind, "keys") and not issubclass(kind, nn.Module):
+        with suppress(Exception):  # a library may compute an entry when it is read
+            return {key: x[key] for key in x.keys()} if len(x) <= _MOST_ENTRIES else {}  # noqa: SIM118
+    record = issubclass(kind, (Namespace, SimpleNamespace)) or users_scopes([str(kind.__module__)])
+    return attributes(x) if record and not issubclass(kind, nn.Module) else {}
 
 
-def _digest(x: Any) -> bytes | None:
-    return (pickled := _Comparable.dumps(x)) and hashlib.sha256(pickled).digest()
-
-
-class _Small(cloudpickle.Pickler):  # type: ignore[misc]
-    @classmethod
-    def dumps(cls, x: Any) -> bytes | None:
-        """None if it is too large, has a network in it, or cannot be pickled."""
-
-        def write(data: Any) -> None:
-            if file.write(data) and file.tell() > _MOST_BYTES:
-                raise OverflowError
-
-        file = io.BytesIO()
-        try:
-            cls(SimpleNamespace(write=write)).dump(x)
-        except Exception:
-            return None
-        return file.getvalue()
-
-    def reducer_override(self, x: Any) -> Any:
-        if isinstance(x, (nn.Module, nn.Parameter)):
-            raise pickle.PicklingError
-        whole = x.untyped_storage().nbytes() if isinstance(x, Tensor) else 0
-        if max(whole, x.nbytes if isinstance(x, np.ndarray) else 0) > _MOST_BYTES:
-            raise OverflowError  # before anything copies it
-        return super().reducer_override(x)
-
-
-class _Comparable(_Small):
-    """Gives the same bytes in every process. They cannot be loaded."""
-
-    def reducer_override(self, x: Any) -> Any:
-        if isinstance(x, (type, FunctionType)):
-            return id, (f"{x.__module__}.{x.__qualname__}",)
-        reduced = super().reducer_override(x)
-        return (id, (x.numpy(),)) if isinstance(x, Tensor) else reduced
-
-
-def _overwrite(made: Any, sent: Any) -> bool:
-    """In place, if it is of a kind that can be."""
-    if type(made) is list:
-        made[:] = sent
-    elif type(made) is dict or (attributes(made) and not isinstance(made, _OPAQUE)):
-        ours, theirs = (x if type(x) is dict else vars(x) for x in (made, sent))
-        ours.clear()
-        ours.update(theirs)
+def _assign(holder: Any, name: str, value: Any) -> None:
+    if isinstance(holder, type):
+        setattr(holder, name, value)
     else:
-        return False
-    return True
+        (holder if hasattr(type(holder), "keys") else vars(holder))[name] = value
+
+
+def _text(x: Any, depth: int = 0) -> str | None:
+    """As source would spell it, or an array's hash. None if it is not plain."""
+    kind = type(x)
+    if issubclass(kind, Enum):
+        return f"{kind.__name__}.{x.name}"
+    if issubclass(kind, _SCALARS):
+        return repr(x)
+    if kind in (list, tuple) and len(x) <= _MOST_ENTRIES and depth < 2:
+        return repr(x) if all(_text(each, depth + 1) for each in x) else None
+    if kind in (np.ndarray, Tensor) and not depth:
+        with suppress(RuntimeError, TypeError):  # it is on a GPU, or needs gradients
+            array = x.numpy() if kind is Tensor else x
+            if array.nbytes <= _MOST_BYTES and not array.dtype.hasobject:
+                return hashlib.sha256(array.tobytes()).hexdigest()
+    return None
+
+
+def _literals(name: str, sources: Iterable[bytes]) -> Iterator[str]:
+    """What they give this name: as a variable, an attribute, a key, an argument or a default."""
+    for node in (node for source in sources for node in ast.walk(ast.parse(source))):
+        for key, x in _bindings(node):
+            if x and any(getattr(key, own, None) == name for own in ("id", "attr", "arg", "value")):
+                field = isinstance(x, ast.Call) and ast.unparse(x.func).lower().endswith("field")
+                yield from map(ast.unparse, ast.walk(x) if field else [x])
+
+
+def _bindings(node: ast.AST) -> Iterable[tuple[Any, Any]]:
+    match node:
+        case ast.Assign(targets=[ast.Tuple(elts=keys)], value=ast.Tuple(elts=values)):
+            return zip(keys, values, strict=False)
+        case ast.Assign():
+            return [(target, node.value) for target in node.targets]
+        case ast.AnnAssign():
+            return [(node.target, node.value)]
+        case ast.keyword():
+            return [(node, node.value)]
+        case ast.Dict():
+            return zip(node.keys, node.values, strict=True)
+        case ast.arguments():
+            return zip(node.args[::-1], node.defaults[::-1], strict=False)
+    return ()

@@ -149,8 +149,8 @@ def test_configuration_that_was_set_after_its_import(module):
 import dataclasses
 @dataclasses.dataclass
 class Options: scale: float = 0
-options, passed, table, bonus, unset = Options(), Options(), {"a": 0}, 0, None
-def shape(x): return x
+options, passed, table = Options(), Options(), {"a": 0}
+bonus, unset = 0, None
 """)
     mine = module(f"""
 import {config.__name__} as config
@@ -160,31 +160,44 @@ class Game:
     def __init__(self, given=passed): self.bonus, self.given = config.bonus, given
     def pay(self):
         total = options.scale + self.given.scale + table["a"] + self.bonus + self.level
-        return config.shape(total + config.unset)
+        return total + config.unset
 def make(): return paying(Game().pay)
 """)
     config.options.scale, config.passed.scale, config.table["a"] = 1, 10, 100
     config.bonus, mine.Game.level, config.unset = 1000, 10_000, torch.tensor(100_000)
-    config.shape = lambda x: 2 * x
-    assert first("reward", mine.make) == 222_222
+    assert first("reward", mine.make) == 111_111
 
 
 def test_what_says_that_a_process_has_been_set_up_is_not_sent(module):
     mine = module("""
 class Engine:
-    started, count = False, 0
+    count = 0
+    def __init__(self): self.started = False
     def start(self): started, self.started = self.started, True; return started
-ready, loaded, cache, engine = False, set(), {}, Engine()
+ready = False
+loaded = []
+cache, engine, flags = {}, Engine(), {'up': False}
+def mark(given): given['up'] = True
 def make():
     global ready
-    stale = ready + len(loaded) + len(cache) + engine.start() + Engine.count
-    ready, cache[0] = True, 1
-    loaded.add(0)
+    stale = flags['up'] + ready + len(loaded) + len(cache) + engine.start() + Engine.count
+    ready, cache[f'a{ready}'] = True, 1
+    loaded.append(mark(flags))
     Engine.count += 1
     return paying(lambda: torch.tensor(stale))
 """)
     mine.make()
     assert first("reward", mine.make) == 0
+
+
+def test_what_an_import_computes_stays_and_is_named_if_it_differs(module, capfd):
+    mine = module("""
+import os
+pid = _quiet = os.getpid()
+def make(): return paying(lambda: torch.tensor(pid == _quiet == os.getpid()))
+""")
+    assert first("reward", mine.make) == 1
+    assert f"their own {mine.__name__}.pid, and" in capfd.readouterr().err
 
 
 def test_workers_keep_the_learners_code_until_it_reloads_a_file(module):
