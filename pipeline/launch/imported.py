@@ -9,6 +9,7 @@ import gymnasium as gym
 
 from pipeline.data.spec import Spec
 from pipeline.launch.networks import find_networks
+from pipeline.launch.usage import Usage
 from pipeline.launch.values import find_values
 from pipeline.policy.references import attributes, reachable, users_scopes
 
@@ -26,8 +27,8 @@ class Imported:
         scopes = {name: scope for name, scope in scopes.items() if name not in SCRIPT}
         code = (spec.env, *_entry_points(spec.env), spec.policy, *spec.enrichments)
         named = list(reachable(*code, classes=True)) if scopes else []
-        self._values = list(find_values(scopes, named))
-        self._networks = list(find_networks(scopes, named, spec, can_pickle))
+        self._values = list(find_values(scopes, named, usage := Usage(named)))
+        self._networks = list(find_networks(scopes, named, usage, spec, can_pickle))
         self._twins: dict[Any, Any] = {}
 
     def install(self, sources: list[bytes], warn: bool) -> None:

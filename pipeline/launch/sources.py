@@ -3,12 +3,13 @@
 Their files may be edited during a run, and their names may lead to other files or to none.
 """
 
+import linecache
 import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from importlib.util import spec_from_file_location
+from importlib.util import decode_source, spec_from_file_location
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -74,6 +75,8 @@ class _Loader(SourceFileLoader):
         with suppress(OSError):
             if self.get_data(self.path) == source:
                 return super().get_code(name)  # which has the cached bytecode
+        lines = decode_source(source).splitlines(keepends=True)
+        linecache.cache[self.path] = len(source), None, lines, self.path  # for `inspect`
         return self.source_to_code(source, self.path)
 
     def exec_module(self, module: ModuleType) -> None:

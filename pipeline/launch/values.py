@@ -5,12 +5,10 @@ source gives that name, someone has set the learner's, and it takes that. One th
 computed may be meant for this process alone, as a port or a folder is, and so stays.
 """
 
-import ast
 import hashlib
 import pickle
-import re
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
 from pathlib import PurePath
@@ -21,10 +19,14 @@ import cloudpickle
 import numpy as np
 from torch import Tensor, nn
 
+from pipeline.launch import literals
 from pipeline.launch.usage import Usage
 from pipeline.policy.references import attributes, users_scopes
 
 _MOST_BYTES, _MOST_ENTRIES, _DEEPEST = 2**20, 2**8, 6
+#: The text of a whole configuration, which is only for a module that starts with None in its place.
+_WHOLE = "..."
+_CODE = (type, FunctionType, ModuleType)
 _SCALARS = (NoneType, int, float, str, np.generic, PurePath)
 
 
@@ -40,31 +42,31 @@ class Value(NamedTuple):
         *way, name = self.path
         for key in way:
             holder = _inside(holder).get(key)
-        if name not in _inside(holder):  # as in a cache or a registry, which a worker fills itself
-            return True
+        made = _inside(holder).get(name, ...)
+        if made is ... or (self.text == _WHOLE and made is not None):
+            return True  # the first is in a cache or a registry, which a worker fills itself
         if claims.setdefault((id(holder), name), self.text) != self.text:
             return False  # the learner has two objects where the import makes one
-        text = _text(made := _inside(holder)[name])
-        sources = [source for source in sources if text != self.text and name.encode() in source]
-        grown = rf"\b{re.escape(name)}(\.append|\.extend|\.insert| \+=)".encode()
-        if text == self.text or (type(made) is list and re.search(grown, b"".join(sources))):
+        text = _text(made)
+        if text == self.text or (type(made) is list and literals.is_appended_to(name, sources)):
             return True
         with suppress(Exception):  # a library's configuration may be frozen
-            if text and type(holder) is not FunctionType and text in _literals(name, sources):
+            if text and type(holder) is not FunctionType and literals.is_given(name, text, sources):
                 _assign(holder, name, pickle.loads(self.pickled))
                 return True
         return False
 
 
-def find_values(scopes: dict[str, dict[str, Any]], named: list[Any]) -> Iterator[tuple[str, Value]]:
+def find_values(
+    scopes: dict[str, dict[str, Any]], named: list[Any], usage: Usage
+) -> Iterator[tuple[str, Value]]:
     """Those that the `named` things read and do not change, each with its module."""
-    usage = Usage(named)
     roots = [
         (module, (name,), x)
         for module, scope in scopes.items()
         for name, x in list(scope.items())
-        if usage.reads(scope, name) and not issubclass(type(x), (type, FunctionType, ModuleType))
-        if not usage.changes({"", module.rpartition(".")[2]}, name)
+        if usage.reads(scope, name) and not issubclass(type(x), _CODE)
+        if not usage.changes(name, "", module.rpartition(".")[2])
     ]
     for x in named:
         if issubclass(type(x), (type, FunctionType)) and x.__module__ in scopes:
@@ -79,19 +81,25 @@ def _plain(start: tuple[str, ...], root: Any, usage: Usage) -> Iterator[tuple[An
     """The plain values in `root`, each with its path and its text."""
     found, seen = [(start, root)], set()
     for path, x in found:  # grows
-        if path[-1].startswith("_") and type(x) is not FunctionType:
+        if (path[-1].startswith("_") and type(x) is not FunctionType) or usage.has_state(x):
             continue
         if text := _text(x):
             yield path, x, text
         elif id(x) not in seen and len(path) < len(start) + _DEEPEST:
             seen.add(id(x))
-            owners = {path[-1], *(f"{kind.__name__}()" for kind in type(x).__mro__)}
+            if x is root and _is_all_plain(x, _DEEPEST):
+                yield path, x, _WHOLE
             found += [
                 ((*path, key), y)
                 for key, y in _inside(x).items()
-                if not (issubclass(type(y), (type, FunctionType, ModuleType)))
-                if type(key) is str and not usage.changes(owners, key)
+                if type(key) is str and not issubclass(type(y), _CODE)
+                if not usage.changes(key, path[-1])
             ]
+
+
+def _is_all_plain(x: Any, depth: int) -> bool:
+    inside = _inside(x).values() if depth and not issubclass(type(x), _CODE) else ()
+    return bool(inside) and all(_text(y) or _is_all_plain(y, depth - 1) for y in inside)
 
 
 def _inside(x: Any) -> dict[Any, Any]:
@@ -102,18 +110,25 @@ def _inside(x: Any) -> dict[Any, Any]:
         return dict(zip(names[::-1], (x.__defaults__ or ())[::-1], strict=False))
     if issubclass(kind, (type, ModuleType)):
         return dict(vars(x))
-    if hasattr(kind, "keys") and not issubclass(kind, nn.Module):
+    if issubclass(kind, dict):
+        return dict(dict.items(x)) if dict.__len__(x) <= _MOST_ENTRIES else {}
+    if _is_keyed(kind):
         with suppress(Exception):  # a library may compute an entry when it is read
-            return {key: x[key] for key in x.keys()} if len(x) <= _MOST_ENTRIES else {}  # noqa: SIM118
+            return dict(x) if len(x) <= _MOST_ENTRIES else {}
     record = issubclass(kind, (Namespace, SimpleNamespace)) or users_scopes([str(kind.__module__)])
     return attributes(x) if record and not issubclass(kind, nn.Module) else {}
+
+
+def _is_keyed(kind: type) -> bool:
+    """Any other mapping may load a file for each entry."""
+    return issubclass(kind, dict) or ("Config" in kind.__name__ and hasattr(kind, "keys"))
 
 
 def _assign(holder: Any, name: str, value: Any) -> None:
     if isinstance(holder, type):
         setattr(holder, name, value)
     else:
-        (holder if hasattr(type(holder), "keys") else vars(holder))[name] = value
+        (holder if _is_keyed(type(holder)) else vars(holder))[name] = value
 
 
 def _text(x: Any, depth: int = 0) -> str | None:
@@ -131,29 +146,3 @@ def _text(x: Any, depth: int = 0) -> str | None:
             if array.nbytes <= _MOST_BYTES and not array.dtype.hasobject:
                 return hashlib.sha256(array.tobytes()).hexdigest()
     return None
-
-
-def _literals(name: str, sources: Iterable[bytes]) -> Iterator[str]:
-    """What they give this name: as a variable, an attribute, a key, an argument or a default."""
-    for node in (node for source in sources for node in ast.walk(ast.parse(source))):
-        for key, x in _bindings(node):
-            if x and any(getattr(key, own, None) == name for own in ("id", "attr", "arg", "value")):
-                field = isinstance(x, ast.Call) and ast.unparse(x.func).lower().endswith("field")
-                yield from map(ast.unparse, ast.walk(x) if field else [x])
-
-
-def _bindings(node: ast.AST) -> Iterable[tuple[Any, Any]]:
-    match node:
-        case ast.Assign(targets=[ast.Tuple(elts=keys)], value=ast.Tuple(elts=values)):
-            return zip(keys, values, strict=False)
-        case ast.Assign():
-            return [(target, node.value) for target in node.targets]
-        case ast.AnnAssign():
-            return [(node.target, node.value)]
-        case ast.keyword():
-            return [(node, node.value)]
-        case ast.Dict():
-            return zip(node.keys, node.values, strict=True)
-        case ast.arguments():
-            return zip(node.args[::-1], node.defaults[::-1], strict=False)
-    return ()

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import signal
 import sys
+from argparse import Namespace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -108,7 +109,7 @@ cast, lazy, sloped = Stamp(), nn.Sequential(nn.LazyLinear(1)), nn.LeakyReLU(1.0)
 left = right = Stamp()
 one = torch.ones(1, 1)
 def pay():
-    size = cast.number.itemsize + sloped.extra["bonus"]
+    size = cast.number.itemsize + sloped.extra
     return size + 10 * lazy(one) - 100 * sloped(-one) + 1000 * (left.number - right.number)
 def make(): return paying(pay)
 """)
@@ -117,8 +118,21 @@ def make(): return paying(pay)
     for weight in mine.lazy.parameters():
         nn.init.ones_(weight)
     mine.sloped, mine.left, mine.right = nn.LeakyReLU(3.0), Stamp(5), Stamp(1)
-    mine.sloped.extra = {"bonus": mine.one / 2}
+    mine.sloped.extra = mine.one / 2
     assert first("reward", mine.make) == 4328.5
+
+
+def test_a_networks_working_state_stays_its_own(module):
+    mine = module("""
+class World(Stamp):
+    calls = 0
+    def forward(self): self.calls += 1; return self.number + self.calls
+world = World()
+def make(): return paying(world().clone)
+""")
+    nn.init.constant_(mine.world.number, 10)
+    mine.world()
+    assert first("reward", mine.make) == 11
 
 
 def test_what_holds_a_network_that_the_learner_has_replaced_keeps_the_old_one(module):
@@ -150,7 +164,7 @@ import dataclasses
 @dataclasses.dataclass
 class Options: scale: float = 0
 options, passed, table = Options(), Options(), {"a": 0}
-bonus, unset = 0, None
+bonus, unset, args = 0, None, None
 """)
     mine = module(f"""
 import {config.__name__} as config
@@ -160,16 +174,19 @@ class Game:
     def __init__(self, given=passed): self.bonus, self.given = config.bonus, given
     def pay(self):
         total = options.scale + self.given.scale + table["a"] + self.bonus + self.level
-        return total + config.unset
+        return total + config.unset + config.args.sizes['n']
 def make(): return paying(Game().pay)
 """)
     config.options.scale, config.passed.scale, config.table["a"] = 1, 10, 100
     config.bonus, mine.Game.level, config.unset = 1000, 10_000, torch.tensor(100_000)
-    assert first("reward", mine.make) == 111_111
+    config.args = Namespace(sizes={"n": 1_000_000})
+    assert first("reward", mine.make) == 1_111_111
 
 
 def test_what_says_that_a_process_has_been_set_up_is_not_sent(module):
-    mine = module("""
+    mine = module(
+        f"import os\nLEARNER = {os.getpid()}"
+        + """
 class Engine:
     count = 0
     def __init__(self): self.started = False
@@ -177,15 +194,25 @@ class Engine:
 ready = False
 loaded = []
 cache, engine, flags = {}, Engine(), {'up': False}
+tally = {'n': 0}
+class Mean:
+    def __init__(self): self.count = 0
+    def __call__(self): self.count += 1; return self.count - 1
+mean = Mean()
+if os.getpid() == LEARNER: drawn = True
+else: drawn = False
 def mark(given): given['up'] = True
 def make():
     global ready
-    stale = flags['up'] + ready + len(loaded) + len(cache) + engine.start() + Engine.count
+    tally['n'] += 1
+    stale = tally['n'] - 1 + mean() + drawn
+    stale += flags['up'] + ready + len(loaded) + len(cache) + engine.start() + Engine.count
     ready, cache[f'a{ready}'] = True, 1
     loaded.append(mark(flags))
     Engine.count += 1
     return paying(lambda: torch.tensor(stale))
-""")
+"""
+    )
     mine.make()
     assert first("reward", mine.make) == 0
 
