@@ -38,7 +38,7 @@ class Imported:
         for module, network in networks:
             network.install(attributes(sys.modules[module]), self._twins)
         different = [
-            ".".join([module, *value.path])
+            ".".join(map(str, [module, *value.path]))
             for module, value in values
             if not value.install(sys.modules[module], sources, self._twins)
         ]

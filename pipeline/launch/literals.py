@@ -38,7 +38,7 @@ def _index(source: bytes) -> dict[Any, list[ast.AST | None]]:
 
 def _name(key: ast.AST | None) -> Any:
     fields = (getattr(key, field, None) for field in ("id", "attr", "arg", "value"))
-    return next((x for x in fields if isinstance(x, str)), None)
+    return next((str(x) for x in fields if isinstance(x, (str, int))), None)
 
 
 def _bindings(node: ast.AST) -> Iterable[tuple[Any, Any]]:

@@ -32,7 +32,7 @@ _SCALARS = (NoneType, int, float, str, np.generic, PurePath)
 
 class Value(NamedTuple):
     #: The attributes and keys that lead to it from its module.
-    path: tuple[str, ...]
+    path: tuple[Any, ...]
     text: str
     pickled: bytes
 
@@ -48,10 +48,16 @@ class Value(NamedTuple):
         if claims.setdefault((id(holder), name), self.text) != self.text:
             return False  # the learner has two objects where the import makes one
         text = _text(made)
-        if text == self.text or (type(made) is list and literals.is_appended_to(name, sources)):
+        if text == self.text or (
+            type(made) is list and literals.is_appended_to(str(name), sources)
+        ):
             return True
         with suppress(Exception):  # a library's configuration may be frozen
-            if text and type(holder) is not FunctionType and literals.is_given(name, text, sources):
+            if (
+                text
+                and type(holder) is not FunctionType
+                and literals.is_given(str(name), text, sources)
+            ):
                 _assign(holder, name, pickle.loads(self.pickled))
                 return True
         return False
@@ -81,7 +87,7 @@ def _plain(start: tuple[str, ...], root: Any, usage: Usage) -> Iterator[tuple[An
     """The plain values in `root`, each with its path and its text."""
     found, seen = [(start, root)], set()
     for path, x in found:  # grows
-        if (path[-1].startswith("_") and type(x) is not FunctionType) or usage.has_state(x):
+        if (str(path[-1]).startswith("_") and type(x) is not FunctionType) or usage.has_state(x):
             continue
         if text := _text(x):
             yield path, x, text
@@ -92,7 +98,7 @@ def _plain(start: tuple[str, ...], root: Any, usage: Usage) -> Iterator[tuple[An
             found += [
                 ((*path, key), y)
                 for key, y in _inside(x).items()
-                if type(key) is str and not issubclass(type(y), _CODE)
+                if type(key) in (str, int) and not issubclass(type(y), _CODE)
                 if not usage.changes(key, path[-1])
             ]
 
@@ -124,7 +130,7 @@ def _is_keyed(kind: type) -> bool:
     return issubclass(kind, dict) or ("Config" in kind.__name__ and hasattr(kind, "keys"))
 
 
-def _assign(holder: Any, name: str, value: Any) -> None:
+def _assign(holder: Any, name: Any, value: Any) -> None:
     if isinstance(holder, type):
         setattr(holder, name, value)
     else:

@@ -163,7 +163,7 @@ def test_configuration_that_was_set_after_its_import(module):
 import dataclasses
 @dataclasses.dataclass
 class Options: scale: float = 0
-options, passed, table = Options(), Options(), {"a": 0}
+options, passed, table = Options(), Options(), {7: 0}
 bonus, unset, args = 0, None, None
 """)
     mine = module(f"""
@@ -173,11 +173,11 @@ class Game:
     level = 0
     def __init__(self, given=passed): self.bonus, self.given = config.bonus, given
     def pay(self):
-        total = options.scale + self.given.scale + table["a"] + self.bonus + self.level
+        total = options.scale + self.given.scale + table[7] + self.bonus + self.level
         return total + config.unset + config.args.sizes['n']
 def make(): return paying(Game().pay)
 """)
-    config.options.scale, config.passed.scale, config.table["a"] = 1, 10, 100
+    config.options.scale, config.passed.scale, config.table[7] = 1, 10, 100
     config.bonus, mine.Game.level, config.unset = 1000, 10_000, torch.tensor(100_000)
     config.args = Namespace(sizes={"n": 1_000_000})
     assert first("reward", mine.make) == 1_111_111
