@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.blocks import empty
+from pipeline.data.blocks import BYTE, empty
 from pipeline.data.checks import whole
 from pipeline.data.kernel import kernel
 from pipeline.data.part import REWARD, TERMINATED, TRUNCATED, VALID, Part
@@ -14,7 +14,7 @@ from pipeline.data.schema import Columns, as_array, check_names, differences, le
 from pipeline.data.spec import MAX_FRAME_STACK
 from pipeline.data.tree import flatten, rename, show
 
-_PIECE_BYTES = 2**19
+_PIECE_BYTES, _WORD = 2**19, np.dtype(np.uint32)
 _SCALARS = {REWARD: np.float32, TERMINATED: np.bool_, TRUNCATED: np.bool_, VALID: np.bool_}
 
 
@@ -31,7 +31,9 @@ def part_from_arrays(
         _check_stacks(obs, next_obs, cut, columns[VALID], frame_stack)
     history = (frame_stack or 1) - 1
     for path, seen in obs.items():
-        newest, later = (x[:, :, -1] if frame_stack else x for x in (seen, next_obs[path]))
+        newest, later = seen, next_obs[path]
+        if frame_stack:
+            newest, later = newest[:, :, -1], later[:, :, -1]
         frames[path] = own = empty((history + len(cut) + 1, *later.shape[1:]), later.dtype)
         own[history:-1], own[-1] = newest, later[-1]
         finals[path] = np.ascontiguousarray(later[cut])
@@ -101,7 +103,8 @@ def _sorted_out(given: dict[str, Any]) -> tuple[Columns, Columns, Columns]:
         else:
             columns[path] = array.reshape(shape).astype(dtype, "C") if dtype else array.copy()
     if VALID not in columns:
-        columns[VALID] = np.ones(shape, np.bool_)
+        columns[VALID] = np.empty(shape, np.bool_)
+        columns[VALID].fill(True)  # quicker than `np.ones`
     if leaves_of(next_obs) != leaves_of(obs):
         found, expected = (
             {rename(p, "next_obs"): x for p, x in leaves_of(each).items()}
@@ -113,12 +116,13 @@ def _sorted_out(given: dict[str, Any]) -> tuple[Columns, Columns, Columns]:
 
 def _mark_changes(a: np.ndarray, b: np.ndarray, marks: np.ndarray) -> None:
     """Marks the rows that differ in any bit, so that NaN equals NaN. `marks` is contiguous."""
-    word = np.uint32 if a.itemsize >= 4 else np.uint8
-    rows = max(1, len(a) * _PIECE_BYTES // max(1, a.nbytes))  # as a view may need copying
-    for start in range(0, len(a), rows):
-        piece = slice(start, start + rows)
-        ours, theirs = np.ascontiguousarray(a[piece]), np.ascontiguousarray(b[piece])
-        _compare(np.frombuffer(ours, word), np.frombuffer(theirs, word), marks[piece].ravel())
+    if a.nbytes > _PIECE_BYTES and len(a) > 1:  # in pieces, as a view may need copying
+        rows = max(1, len(a) * _PIECE_BYTES // a.nbytes)
+        for i in range(0, len(a), rows):
+            _mark_changes(a[i : i + rows], b[i : i + rows], marks[i : i + rows])
+    else:
+        word = _WORD if a.itemsize >= 4 else BYTE
+        _compare(np.frombuffer(a.ravel(), word), np.frombuffer(b.ravel(), word), marks.ravel())
 
 
 @kernel
