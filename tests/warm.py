@@ -25,6 +25,7 @@ from pipeline.launch import local, supervisor
 _PRELOADED = ["worker.worker", "enricher.enricher", "launch.pipeline", "replay.pool"]
 _PRELOADED += ["policy.estimating"]
 _MOST_BYTES = 2**17
+_NOTHING = os.open(os.devnull, os.O_RDONLY)
 #: It names the folder with the server's socket, and stand-ins for `python` and `pipeline`.
 _FOLDER = "WARM_SERVER"
 
@@ -58,6 +59,7 @@ class _Forked:
     """As much of `Popen` as the launcher and the tests use."""
 
     def __init__(self, fds, cwd, variables, *call):
+        """`fds` are its input, its two outputs, and any that the call takes."""
         #: Gives the pid, and later the exit status. That stays there, for any thread that waits.
         self._news, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as orders:
@@ -95,7 +97,8 @@ class _Forked:
 class Supervisor(_Forked):
     def __init__(self, pipe):
         variables = os.environ | local.ONE_THREAD
-        super().__init__([1, 2, pipe.fileno()], os.getcwd(), variables, _supervise, sys.path)
+        fds = [_NOTHING, 1, 2, pipe.fileno()]
+        super().__init__(fds, os.getcwd(), variables, _supervise, sys.path)
 
 
 class Python(_Forked):
@@ -103,7 +106,7 @@ class Python(_Forked):
 
     def __init__(self, args, cwd, env=os.environ):
         self._outputs, theirs = zip(os.pipe(), os.pipe(), strict=True)
-        super().__init__(theirs, cwd, env, _interpret, args)
+        super().__init__([_NOTHING, *theirs], cwd, env, _interpret, args)
         for fd in theirs:
             os.close(fd)
 
@@ -130,7 +133,7 @@ class Python(_Forked):
 
 def stand_in():
     """Has the server run this process's arguments, for a shell or a script that starts Python."""
-    process = _Forked([1, 2], os.getcwd(), os.environ, _interpret, sys.argv[1:])
+    process = _Forked([0, 1, 2], os.getcwd(), os.environ, _interpret, sys.argv[1:])
     signal.signal(signal.SIGTERM, lambda *_: process.terminate())
     sys.exit(process.wait())
 
@@ -148,7 +151,7 @@ def _serve(inbox):
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([inbox, sys.stdin], [], [])[0]:
-        order, fds, *_ = socket.recv_fds(inbox, _MOST_BYTES, 4)
+        order, fds, *_ = socket.recv_fds(inbox, _MOST_BYTES, 5)
         if not os.fork():
             inbox.close()
             _fork_and_report(fds)
@@ -172,7 +175,7 @@ def _fork_and_report(fds):
 
 
 def _run(fds, cwd, variables, function, argument):
-    for standard, fd in enumerate([os.open(os.devnull, os.O_RDONLY), *fds[:2]]):
+    for standard, fd in enumerate(fds[:3]):
         os.dup2(fd, standard)
         os.close(fd)
     os.chdir(cwd)
@@ -180,7 +183,7 @@ def _run(fds, cwd, variables, function, argument):
     os.environ.update(variables)
     sys.modules["numpy"].random.seed()  # or a test could not notice that seeding was forgotten
     sys.modules["torch"].default_generator.seed()
-    function(argument, *fds[2:])
+    function(argument, *fds[3:])
 
 
 def _supervise(path, pipe):
