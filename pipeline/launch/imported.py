@@ -29,7 +29,8 @@ class Imported:
         named = list(reachable(*code, classes=True)) if scopes else []
         self._values = list(find_values(scopes, named, usage := Usage(named)))
         self._networks = list(find_networks(scopes, named, usage, spec, can_pickle))
-        self._twins: dict[Any, Any] = {}
+        self._twins: dict[int, Any] = {}
+        self._claims: dict[Any, str] = {}
 
     def install(self, sources: list[bytes], warn: bool) -> None:
         """In the modules that have been imported since the last call."""
@@ -40,7 +41,7 @@ class Imported:
         different = [
             ".".join(map(str, [module, *value.path]))
             for module, value in values
-            if not value.install(sys.modules[module], sources, self._twins)
+            if not value.install(sys.modules[module], sources, self._claims)
         ]
         if different and warn:
             log.warning(

@@ -19,6 +19,7 @@ from pipeline.policy.references import (
     reachable,
     used_by,
 )
+from pipeline.policy.versions import unwrapped
 
 log = logging.getLogger("pipeline")
 
@@ -85,7 +86,7 @@ def find_networks(
             if can_pickle(x) and (own or all(weight.is_cpu for weight in x.parameters())):
                 yield module, Network(name, x, own, id(x) in held)
             else:
-                yield module, Network(name, _uncompiled(x).state_dict(), own=False)
+                yield module, Network(name, unwrapped(x).state_dict(), own=False)
 
 
 def _load(made: nn.Module, sent: nn.Module) -> None:
@@ -107,14 +108,10 @@ def _load(made: nn.Module, sent: nn.Module) -> None:
 
 
 def _load_weights(made: nn.Module, state: dict[str, Any], name: str) -> None:
-    if (made := _uncompiled(made)).state_dict().keys() == state.keys():
+    if (made := unwrapped(made)).state_dict().keys() == state.keys():
         made.load_state_dict(state)
     else:
         log.warning("Workers make their own %s, as the learner's cannot be copied to them.", name)
-
-
-def _uncompiled(network: nn.Module) -> nn.Module:
-    return getattr(network, "_orig_mod", network)
 
 
 def _parts(network: nn.Module) -> set[int]:

@@ -61,6 +61,20 @@ class _StaysWithTheLearner:
         )
 
 
+@contextmanager
+def _script_by_value() -> Iterator[None]:
+    """Under `multiprocessing` the script has another name, which cloudpickle takes for a module."""
+    script = sys.modules["__main__"]
+    if script.__name__ in ("__main__", *cloudpickle.list_registry_pickle_by_value()):
+        yield
+        return
+    cloudpickle.register_pickle_by_value(script)
+    try:
+        yield
+    finally:
+        cloudpickle.unregister_pickle_by_value(script)
+
+
 @dataclass(frozen=True)
 class Parcel:
     """A spec that stays sealed until its own process opens it, with what a supervisor must know."""
@@ -83,6 +97,7 @@ class Parcel:
     uses_gae: bool
 
     @classmethod
+    @_script_by_value()
     def seal(cls, spec: Spec) -> "Parcel":
         import torch
 
@@ -91,8 +106,7 @@ class Parcel:
         from pipeline.policy.enrichers import GAE
 
         try:
-            with _script_by_value():
-                sealed, arrays = _pickled((spec, Imported(spec, _can_pickle)))
+            sealed, arrays = _pickled((spec, Imported(spec, _can_pickle)))
         except Exception as error:
             why = ", ".join([str(error), *getattr(error, "__notes__", [])[:4]])
             raise TypeError(
@@ -101,8 +115,7 @@ class Parcel:
                 "callable or the policy's first call."
             ) from error
         dtype = str(torch.get_default_dtype()).removeprefix("torch.")
-        with _script_by_value():
-            registry, limits = _seal_registry(spec.env), (spec.max_restarts, spec.step_timeout)
+        registry, limits = _seal_registry(spec.env), (spec.max_restarts, spec.step_timeout)
         uses_gae = any(isinstance(each, GAE) for each in spec.enrichments)
         code, device = (sealed, arrays, registry, read_sources()), spec.policy_device
         return cls(*code, sys.path, sys.argv, dtype, device, spec.terms(), *limits, uses_gae)
@@ -136,20 +149,6 @@ class Parcel:
         finder.on_import = partial(opened[1].install, sources, warn)
         finder.on_import()
         return spec
-
-
-@contextmanager
-def _script_by_value() -> Iterator[None]:
-    """Under `multiprocessing` the script has another name, which cloudpickle takes for a module."""
-    script = sys.modules["__main__"]
-    if script.__name__ in ("__main__", *cloudpickle.list_registry_pickle_by_value()):
-        yield
-        return
-    cloudpickle.register_pickle_by_value(script)
-    try:
-        yield
-    finally:
-        cloudpickle.unregister_pickle_by_value(script)
 
 
 def _pickled(code: object) -> tuple[bytes, list[bytearray]]:

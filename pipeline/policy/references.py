@@ -131,7 +131,9 @@ def named_by(function: FunctionType) -> Iterator[Variable]:
 
 def _read_from_modules(function: FunctionType) -> Iterator[Variable]:
     """Such as `models.world`, if `models` is one of the user's."""
-    code = [] if is_installed(function.__globals__) else instructions(function.__code__)
+    if is_installed(function.__globals__):
+        return
+    code = instructions(function.__code__)
     read = dict.fromkeys(name for op, name in code if op in ("LOAD_ATTR", "IMPORT_FROM"))
     things = [value for _, _, value in (*named_by(function), *enclosed_by(function))]
     names = [name for op, name in code if op == "IMPORT_NAME"]

@@ -51,7 +51,7 @@ class Snapshotter:
     """Copies the weights of policies that are built like the spec's."""
 
     def __init__(self, spec: Spec) -> None:
-        self._policy, self._method = _unwrapped(spec.policy), _method(spec.policy)
+        self._policy, self._method = unwrapped(spec.policy), _method(spec.policy)
         self._has_modes = bool(_modal_layers(self._policy))
         self._functions = _functions(self._policy)
         self._described = describe_weights(self._policy)
@@ -68,7 +68,7 @@ class Snapshotter:
         """
         if version < 0 and inspect.ismethod(policy) and _method(policy) != self._method:
             raise _other_code(f"method {_method(policy)}", self._method)
-        policy, expected = _unwrapped(policy), type(self._policy).__name__
+        policy, expected = unwrapped(policy), type(self._policy).__name__
         stateless = not hasattr(policy, "state_dict")
         if type(policy) in (dict, OrderedDict, GeneratorType, map, nn.ModuleList):
             raise TypeError(
@@ -122,7 +122,7 @@ class LoadedPolicy:
         self.policy, self._share_again = owner(self.call), made.share_again
         self.version = _UNLOADED
         self.configured: set[str] = set()
-        self._modal_layers = _modal_layers(_unwrapped(self.policy))
+        self._modal_layers = _modal_layers(unwrapped(self.policy))
         self.use()
         for network in made.networks:
             add_shortcuts(network, self)
@@ -226,6 +226,6 @@ def _modal_layers(policy: Any) -> list[nn.Module]:
     ]
 
 
-def _unwrapped(policy: Any) -> Any:
+def unwrapped(policy: Any) -> Any:
     inner = getattr(local(owner(policy)), "_orig_mod", None)  # where torch.compile keeps it
     return local(owner(policy) if inner is None else inner)

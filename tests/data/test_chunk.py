@@ -159,3 +159,8 @@ def test_large_minibatches_keep_their_rows_together_and_their_own_memory():
     for batch in batches:
         action = batch["action"][:, None].byte()
         assert (batch["obs"] == action).all() and (batch["next_obs"] == action + 1).all()
+
+
+def test_a_chunk_with_other_columns_is_not_continued():
+    with pytest.raises(ValueError, match=r"`after` has other columns.*bonus"):
+        episode([1], after=episode([1], bonus=[2]))
